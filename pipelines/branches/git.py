@@ -1,6 +1,7 @@
 """Which branch this is, and what else git knows."""
 
 import os
+import re
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
@@ -54,12 +55,45 @@ def current_branch(folder: Path, environ: Mapping[str, str] = os.environ) -> str
     return f"detached-{head[:8]}"
 
 
+def local_branches(folder: Path) -> set[str]:
+    """Those of a clone, with the names that its worktrees have while their heads are detached."""
+    refs = git(folder, "for-each-ref", "--format=%(refname)", _HEADS).split("\n")
+    found = {ref.removeprefix(_HEADS) for ref in refs if ref}
+    for line in git(folder, "worktree", "list", "--porcelain").split("\n"):
+        if line.startswith("worktree ") and (tree := Path(line.removeprefix("worktree "))).is_dir():
+            found.add(current_branch(tree, {}) or "")
+    return found
+
+
 def existing_branches(folder: Path) -> set[str]:
     """Those in this clone and on its remotes. The remotes are asked, as a clone may hold only some."""
-    refs = git(folder, "for-each-ref", "--format=%(refname)", _HEADS).split("\n")
+    found = local_branches(folder)
     for remote in git(folder, "remote").split():
-        refs += [line.partition("\t")[2] for line in git(folder, "ls-remote", "--heads", remote).split("\n")]
-    return {ref.removeprefix(_HEADS) for ref in refs if ref}
+        lines = git(folder, "ls-remote", "--heads", remote).split("\n")
+        found |= {line.partition("\t")[2].removeprefix(_HEADS) for line in lines if line}
+    return found
+
+
+def visited_branches(folder: Path) -> set[str]:
+    """Those that have been checked out here, as far back as git's reflog goes."""
+    with suppress(UsageError):  # there is no reflog before the first commit
+        moves = re.findall(
+            r"^checkout: moving from (\S+) to (\S+)$", git(folder, "reflog", "--format=%gs"), re.M
+        )
+        return {name for move in moves for name in move}
+    return set()
+
+
+def common_dir(folder: Path) -> Path | None:
+    """The .git that a clone shares with its worktrees."""
+    try:
+        git_dir = _git_dir(folder)
+    except UsageError:  # a worktree without its clone, which builds if PIPELINES_BRANCH is set
+        return None
+    if git_dir is None:
+        return None
+    link = git_dir / "commondir"
+    return (git_dir / _read(link) if link.is_file() else git_dir).resolve()
 
 
 def git(folder: Path, *arguments: str, variables: Mapping[str, str] | None = None) -> str:

@@ -20,10 +20,11 @@ _STATE_NAME = re.compile(rf"(.+?)(_[0-9a-f]{{{_HASH_LENGTH}}})?_{STATE_SCHEMA}")
 
 @dataclass(frozen=True)
 class Owner:
-    """A branch. What CI builds for it is kept apart from what developers build."""
+    """A branch, as one person's clone or one CI job has it."""
 
     branch: str
     ci: bool = False
+    holder: str = ""  # an id of that clone and user, or of that job; empty in release 0.1.0's records
 
     def __str__(self) -> str:
         return f"branch '{self.branch}'" + (" in CI" if self.ci else "")
@@ -44,7 +45,9 @@ def candidates(owner: Owner, schema: str, max_bytes: int, *, hashed: bool = Fals
     prefix = prefix[: max(room - len(schema.encode()), _SHORTEST_PREFIX)].rstrip("_")
     ending = schema.encode()[: room - len(prefix)].decode(errors="ignore")
     for attempt in count():
-        digest = fingerprint(owner.branch, owner.ci, attempt, schema if ending != schema else "")
+        digest = fingerprint(
+            owner.branch + owner.holder, owner.ci, attempt, schema if ending != schema else ""
+        )
         yield f"{prefix}_{digest[:_HASH_LENGTH]}_{ending}"
 
 

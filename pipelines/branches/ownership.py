@@ -4,23 +4,22 @@ A branch lists its schemas in a record in its own state schema. So there is no t
 developer must be able to write, and dropping a branch leaves nothing behind.
 """
 
-import getpass
 import json
-import socket
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
-from pipelines.branches.git import in_ci
+from pipelines.branches.identity import Origin, creator
 from pipelines.branches.names import Owner, candidates, state_prefix
 from pipelines.core.engine import Engine
 from pipelines.core.errors import EngineError, UsageError
 from pipelines.core.naming import STATE_SCHEMA
 from pipelines.state.leases import PREFIX as LEASE_PREFIX
+from pipelines.state.records import ASSET_PREFIX, read_if_permitted
 
 _RECORD = "branch"
 _FORMAT = 1
@@ -49,6 +48,7 @@ class BranchRecord:
     creator: str
     state_schema: str
     copies: Mapping[Schema, str]  # a production schema: the name of the owner's copy
+    origin: Origin = field(default_factory=Origin)
 
     @property
     def schemas(self) -> list[Schema]:
@@ -57,26 +57,37 @@ class BranchRecord:
         return [*copies, Schema(self.state_schema)]
 
 
-def creator() -> str:
-    if in_ci():
-        return "CI"
-    try:
-        return f"{getpass.getuser()}@{socket.gethostname()}"
-    except (KeyError, OSError):  # a container's user may have no name
-        return socket.gethostname()
-
-
 class Ownership:
     """Chooses, records and drops branches' schemas on one engine."""
 
-    def __init__(self, engine: Engine, reserved: Collection[str]) -> None:
-        """`reserved` names, in lower case, are never taken and never dropped."""
+    def __init__(self, engine: Engine, reserved: Collection[str], keys: Collection[str] = ()) -> None:
+        """`reserved` names, in lower case, are never taken and never dropped. `keys` are the graph's."""
         self.engine = engine
         self.reserved = reserved
+        self._keys = keys
 
     def find(self, owner: Owner) -> BranchRecord | None:
-        held = map(self._read, self._state_names(owner))
-        return next((record for record in held if record and record.owner == owner), None)
+        earlier = None
+        for name in dict.fromkeys([*self._state_names(owner), *self._state_names(replace(owner, holder=""))]):
+            if (record := self._read(name)) and record.owner == owner:
+                return record
+            if record and not earlier and self.is_held_by(record, owner):
+                earlier = record
+        return earlier
+
+    def is_held_by(self, record: BranchRecord, owner: Owner) -> bool:
+        """A record of release 0.1.0 names no holder. It goes to the user who made it, in these projects."""
+        if record.owner != replace(owner, holder=""):
+            return record.owner == owner
+        # The host is ignored, since a laptop's or a container's name does not last.
+        same_user = record.creator.partition("@")[0] == creator().partition("@")[0]
+        return not owner.holder or (same_user and self.has_built_this_graph(record))
+
+    def has_built_this_graph(self, record: BranchRecord) -> bool:
+        """False if the branch has built assets, and this graph has none of them."""
+        names = self._records(record.state_schema) or {}
+        built = {name.removeprefix(ASSET_PREFIX) for name in names if name.startswith(ASSET_PREFIX)}
+        return not built or not built.isdisjoint(self._keys)
 
     def everyone(self) -> list[BranchRecord]:
         held = (self._read(schema) for schema in sorted(self.engine.schemas()) if state_prefix(schema))
@@ -86,18 +97,22 @@ class Ownership:
         """What the owner holds, with a free name for each of `wanted` that it lacks. Writes nothing."""
         return self._with_names_for(self.find(owner) or self._new(owner), wanted)
 
-    def take(self, owner: Owner, wanted: Collection[Schema]) -> BranchRecord:
+    def take(self, owner: Owner, wanted: Collection[Schema], origin: Origin | None = None) -> BranchRecord:
         """Records and creates what `plan` gives."""
+
+        def as_taken(held: BranchRecord) -> BranchRecord:
+            return replace(held, owner=owner, origin=origin or held.origin)
+
         while True:
             with self.engine.hold():
                 held = self.find(owner)
-                if held and self._with_names_for(held, wanted) == held:
+                if held and self._with_names_for(as_taken(held), wanted) == held:
                     return held
                 state_schema = (held or self._new(owner)).state_schema
             with self._locked(state_schema), self.engine.hold():
                 held = self.find(owner) or self._new(owner)
-                if held.state_schema == state_schema:  # if not, a branch with a similar name took it
-                    return self._register(held, wanted)
+                if held.state_schema == state_schema:  # if not, another owner took it
+                    return self._register(as_taken(held), wanted)
 
     def droppable(self, record: BranchRecord) -> list[Schema]:
         return [schema for schema in record.schemas if schema.name.lower() not in self.reserved]
@@ -192,12 +207,7 @@ class Ownership:
 
     def _records(self, state_schema: str, names: Collection[str] | None = None) -> dict[str, str] | None:
         """None if the schema is closed to this login, and so is someone else's."""
-        try:
-            return self.engine.records.read(state_schema, names)
-        except EngineError as error:
-            if "permission denied" in str(error).lower() or "access denied" in str(error).lower():
-                return None
-            raise
+        return read_if_permitted(self.engine, state_schema, names)
 
     def _read(self, state_schema: str) -> BranchRecord | None:
         text = (self._records(state_schema, [_RECORD]) or {}).get(_RECORD)
@@ -210,14 +220,19 @@ class Ownership:
                 f"Engine '{self.engine.name}': a newer version of pipelines wrote {state_schema}. Upgrade."
             )
         copies = {Schema(plain, database): name for database, plain, name in stored["schemas"]}
-        return BranchRecord(Owner(stored["branch"], stored["ci"]), stored["creator"], state_schema, copies)
+        owner = Owner(stored["branch"], stored["ci"], stored.get("holder", ""))
+        return BranchRecord(
+            owner, stored["creator"], state_schema, copies, Origin(**stored.get("origin", {}))
+        )
 
     def _write(self, record: BranchRecord) -> None:
         stored = {
             "format": _FORMAT,
             "branch": record.owner.branch,
             "ci": record.owner.ci,
+            "holder": record.owner.holder,
             "creator": record.creator,
+            "origin": asdict(record.origin),
             "schemas": [[plain.database, plain.name, name] for plain, name in record.copies.items()],
         }
         self.engine.records.write(record.state_schema, {_RECORD: json.dumps(stored)})

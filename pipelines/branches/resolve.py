@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 from pipelines.branches.git import current_branch, in_ci
+from pipelines.branches.identity import origin_of, owner_of
 from pipelines.branches.names import Owner, production_schemas
 from pipelines.branches.ownership import Ownership, Schema
 from pipelines.core.config import Config
@@ -49,7 +50,9 @@ def current_owner(config: Config) -> Owner | None:
     if config.production:
         return None
     branch = current_branch(config.root)
-    return Owner(branch, in_ci()) if branch and branch not in config.protected_branches else None
+    if not branch or branch in config.protected_branches:
+        return None
+    return owner_of(config.root, branch, ci=in_ci())
 
 
 def refuse_protected(config: Config) -> None:
@@ -69,14 +72,17 @@ def branch_names(workspace: WorkspaceView, owner: Owner, *, create: bool) -> Nam
     written = written_schemas(config, graph)
     # An engine that only holds sources may allow no writes.
     in_use = {node.engine for key, node in graph.nodes.items() if not node.external or graph.checks_on[key]}
+    origin = origin_of(config.root, owner.branch) if create else None
     schemas: dict[SchemaId, str] = {}
     for engine, ownership in ownerships(workspace).items():
         state = SchemaId(engine, STATE_SCHEMA)
         wanted = {
             each: _production_schema(config, each) for each in written - {state} if each.engine == engine
         }
-        settle = ownership.take if create and engine in in_use else ownership.plan
-        holding = settle(owner, wanted.values())
+        if create and engine in in_use:
+            holding = ownership.take(owner, wanted.values(), origin)
+        else:
+            holding = ownership.plan(owner, wanted.values())
         schemas[state] = holding.state_schema
         schemas.update({each: holding.copies[plain] for each, plain in wanted.items()})
     return Names(config, graph, schemas)
@@ -84,7 +90,10 @@ def branch_names(workspace: WorkspaceView, owner: Owner, *, create: bool) -> Nam
 
 def ownerships(workspace: WorkspaceView) -> dict[str, Ownership]:
     reserved = production_schemas(workspace.config, workspace.graph)
-    return {name: Ownership(workspace.engine(name), reserved[name]) for name in workspace.config.engines}
+    keys = {key for key, node in workspace.graph.nodes.items() if not node.external}
+    return {
+        name: Ownership(workspace.engine(name), reserved[name], keys) for name in workspace.config.engines
+    }
 
 
 def clean_marker(config: Config) -> Path:

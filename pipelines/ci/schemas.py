@@ -1,13 +1,19 @@
 """The schemas that a CI run builds in."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+
+from filelock import FileLock, Timeout
 
 from pipelines.branches import cleaning
 from pipelines.branches.git import current_branch
+from pipelines.branches.identity import owner_of
 from pipelines.branches.names import Owner
 from pipelines.branches.resolve import branch_names, current_owner, refuse_protected
 from pipelines.core.config import Config
 from pipelines.core.errors import UsageError
+from pipelines.core.fingerprints import fingerprint
 from pipelines.core.naming import Names
 from pipelines.core.requests import Request, build_request
 from pipelines.workspace import Workspace
@@ -22,7 +28,22 @@ def ci_owner(config: Config) -> Owner:
         )
     if current_owner(config) is None:
         refuse_protected(config)
-    return Owner(current_branch(config.root) or "", ci=True)
+    return owner_of(config.root, current_branch(config.root) or "", ci=True)
+
+
+@contextmanager
+def one_run_at_a_time(config: Config, owner: Owner, log: Callable[[str], None]) -> Iterator[None]:
+    """Two runs for one owner would have the same schemas, and each would drop the other's."""
+    lock = FileLock(config.local_dir / "ci" / f"{fingerprint(owner.branch, owner.holder)}.lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        log("Waiting for another `pipelines ci` of this branch in this folder.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def fresh_names(workspace: Workspace, owner: Owner, request: Request) -> Names:

@@ -10,7 +10,7 @@ import click
 from pipelines.branches.names import Owner
 from pipelines.ci.changes import changed_request, commit_of
 from pipelines.ci.reports import Case, cases, junit_xml, markdown_summary
-from pipelines.ci.schemas import ci_owner, drop_schemas, fresh_names
+from pipelines.ci.schemas import ci_owner, drop_schemas, fresh_names, one_run_at_a_time
 from pipelines.cli._options import json_option
 from pipelines.cli._output import progress
 from pipelines.cli._runs import run_and_exit
@@ -73,7 +73,7 @@ def command(
         folder = config.local_dir / "ci"
         report, signals, made = Report(), _Signals(), False
         results = [Case("pipelines", "ci", "", "error", message="The run was stopped before it finished.")]
-        with signals.handled():
+        with one_run_at_a_time(config, owner, progress), signals.handled():
             try:
                 graph = workspace.graph
                 request = changed_request(workspace, commit, progress) if commit else build_request(graph)

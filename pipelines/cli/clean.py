@@ -1,24 +1,23 @@
+import shlex
+
 import click
 
 from pipelines.branches import cleaning
-from pipelines.branches.git import current_branch, in_ci
-from pipelines.branches.names import Owner
-from pipelines.branches.ownership import creator
+from pipelines.branches.git import current_branch
+from pipelines.branches.ownership import BranchRecord
 from pipelines.cli._options import json_option
-from pipelines.cli._output import format_rows, print_json, stdout_to_stderr
+from pipelines.cli._output import format_rows, print_json, progress, stdout_to_stderr
 from pipelines.core.errors import UsageError
 from pipelines.workspace import Workspace
 
 
 @click.command("clean")
 @click.option("--yes", "-y", is_flag=True, help="Drop the schemas. Without it they are only listed.")
-@click.option("--gone", is_flag=True, help="Take your schemas of branches that no longer exist instead.")
-@click.option("--anyone", is_flag=True, help="With --gone: also those that other people, or CI, created.")
+@click.option("--gone", is_flag=True, help="Take your schemas of this repository's deleted branches instead.")
+@click.option("--anyone", is_flag=True, help="Also take those that other people, clones or CI jobs created.")
 @json_option
 def command(yes: bool, gone: bool, anyone: bool, as_json: bool) -> None:
-    """List or drop the schemas recorded for this git branch."""
-    if anyone and not gone:
-        raise UsageError("--anyone widens --gone. Pass both, or neither.")
+    """List or drop your schemas for this git branch."""
     workspace = Workspace.load()
     if workspace.config.production:
         raise UsageError(
@@ -26,29 +25,40 @@ def command(yes: bool, gone: bool, anyone: bool, as_json: bool) -> None:
         )
     branch = current_branch(workspace.config.root)
     with stdout_to_stderr():
-        if gone:
-            found = cleaning.held_by_gone_branches(workspace, branch, anyone=anyone)
-        else:
-            found = cleaning.held_by(workspace, Owner(branch or "", in_ci()))
-            if not in_ci():  # what `pipelines ci --persist` left when it was run here
-                by_ci = cleaning.held_by(workspace, Owner(branch or "", ci=True))
-                found += [each for each in by_ci if each.record.creator == creator()]
+        choose = cleaning.of_gone_branches if gone else cleaning.of_branch
+        choice = choose(workspace, branch or "", anyone=anyone)
     rows = [
         {
             "engine": each.ownership.engine.name,
             "schema": str(schema),
             "branch": each.record.owner.branch,
             "creator": each.record.creator,
+            "owner": each.record.owner.holder,
         }
-        for each in found
+        for each in choice.taken
         for schema in each.schemas
     ]
     if yes:
-        cleaning.drop(workspace, found)
+        cleaning.drop(workspace, choice.taken)
+    for note in dict.fromkeys(_why_left(each.record, gone) for each in choice.left):
+        progress(note)
     if as_json:
         print_json([{**row, "dropped": yes} for row in rows])
     elif rows:
         outcome = f"Dropped {len(rows)} schemas." if yes else "Nothing was dropped. Pass --yes to drop these."
         click.echo(f"{format_rows(rows)}\n\n{outcome}")
     else:
-        click.echo(f"No schemas are recorded for {'branches that are gone' if gone else 'this branch'}.")
+        click.echo(
+            f"No schemas of yours are recorded for {'branches that are gone' if gone else 'this branch'}."
+        )
+
+
+def _why_left(record: BranchRecord, gone: bool) -> str:
+    owner = record.owner
+    why = "nothing here shows that it is gone" if gone else "it was built elsewhere, or by someone else"
+    named = f"PIPELINES_BRANCH={shlex.quote(owner.branch)}"
+    if owner.holder:
+        listing = f"{named} PIPELINES_OWNER={shlex.quote(owner.holder)} pipelines clean"
+    else:
+        listing = f"{named} pipelines clean --anyone"
+    return f"Left {owner}, made by {record.creator}, as {why}. To list its schemas: {listing}"

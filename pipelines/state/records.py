@@ -1,12 +1,15 @@
 """Where steps' records are stored: in the state schema of the engine that holds the data."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
-from pipelines.core.engine import Claim
+from pipelines.core.engine import Claim, Engine
+from pipelines.core.errors import EngineError
 from pipelines.core.graph import Check, Node, Step, by_engine
 from pipelines.core.naming import Names
 from pipelines.core.records import Record
 from pipelines.core.workspace import WorkspaceView
+
+ASSET_PREFIX = "asset:"
 
 
 class StepRecords:
@@ -41,5 +44,15 @@ class StepRecords:
                 engine.records.write(self._names.state_schema(name), bodies)
 
 
+def read_if_permitted(engine: Engine, schema: str, names: Collection[str] | None) -> dict[str, str] | None:
+    """The records in a state schema, or None if it is closed to this login."""
+    try:
+        return engine.records.read(schema, names)
+    except EngineError as error:
+        if "permission denied" in str(error).lower() or "access denied" in str(error).lower():
+            return None
+        raise
+
+
 def _name(step: Step) -> str:
-    return f"{'asset' if isinstance(step, Node) else 'check'}:{step.id}"
+    return (ASSET_PREFIX if isinstance(step, Node) else "check:") + step.id

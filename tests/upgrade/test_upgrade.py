@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from pipelines.workspace import Workspace
 from tests.upgrade.installation import BRANCH, ENGINES, empty_installation
 
 pytestmark = pytest.mark.xdist_group("upgrade")
@@ -158,9 +159,19 @@ def test_a_failed_model_goes_on_with_its_backoff_until_it_is_mended(installation
     assert mended.report.built["lake/landing/typed"].metadata["rows_moved"] == 1
 
 
+def test_a_branch_goes_on_in_its_schemas(installation, rest, monkeypatch):
+    monkeypatch.setenv("PIPELINES_BRANCH", BRANCH)
+    monkeypatch.setenv("LOGNAME", "developer")
+    workspace = Workspace.load(installation.root)
+    names = workspace.names(create=False)
+    workspace.close()
+    assert {names.relation(f"{engine}/reports/log").schema for engine in ENGINES} == {"feat_x_reports"}
+
+
 def test_clean_finds_and_drops_a_branchs_schemas(installation, rest):
     before = contents(installation)
-    dropped = installation.json("clean", "--yes", PIPELINES_BRANCH=BRANCH)
+    assert installation.json("clean", "--yes", PIPELINES_BRANCH=BRANCH, LOGNAME="colleague") == []
+    dropped = installation.json("clean", "--yes", PIPELINES_BRANCH=BRANCH, LOGNAME="developer")
     schemas = ("feat_x_main", "feat_x_reports", "feat_x_landing", f"feat_x_{STATE}")
     assert {(row["engine"], row["schema"]) for row in dropped} == {(e, s) for e in ENGINES for s in schemas}
     assert {(engine, "feat_x_reports.log") for engine in ENGINES} <= before.keys()
