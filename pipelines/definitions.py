@@ -6,7 +6,7 @@ from dagster import AssetsDefinition, AssetSpec, Definitions
 from pipelines.assets.graph_op import graph_assets
 from pipelines.assets.schedules import build_schedules
 from pipelines.assets.specs import asset_spec
-from pipelines.core.graph import Check, Node
+from pipelines.core.graph import Node
 from pipelines.core.report import Listener
 from pipelines.core.requests import Request
 from pipelines.execution.executor import Execution
@@ -42,6 +42,5 @@ def load_definitions(
         for node in graph.nodes.values()
         if node.external and is_defined_here(node)
     ]
-    if steps := [step for step in graph.needs if isinstance(step, Check) or not step.external]:
-        assets.append(graph_assets(config, graph, steps, start))
+    assets += graph_assets(config, graph, graph.needs, start, in_location=True)
     return Definitions(assets=assets, sensors=build_sensors(live), schedules=build_schedules(live.loaded))

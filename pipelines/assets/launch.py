@@ -40,7 +40,13 @@ def run_request(workspace: Workspace, request: Request) -> Report:
             IMPLICIT_ASSET_JOB_NAME,
         )
         tags = {PROCESS_TAG: f"{os.getpid()}@{socket.gethostname()}"}
-        run = create_run(instance, job, module_origin(LOCATION_MODULE, LOCATION), run_config(request), tags)
+        run = create_run(
+            instance,
+            job,
+            module_origin(LOCATION_MODULE, LOCATION),
+            run_config(workspace.graph, request),
+            tags,
+        )
         failure = execute_run(instance, job, run)
     if any(each.is_cancelled for each in executions) or (not executions and "Interrupt" in str(failure)):
         raise Cancelled

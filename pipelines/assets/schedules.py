@@ -12,7 +12,7 @@ from pipelines.assets.selection import resolve_selection
 from pipelines.core.config import ScheduleConfig
 from pipelines.core.errors import UsageError
 from pipelines.core.requests import Request, build_request, drift_request
-from pipelines.sensors.run_requests import asset_key, check_key, dagster_request, run_config
+from pipelines.sensors.run_requests import dagster_request, run_config, selection
 from pipelines.workspace import Workspace
 
 
@@ -39,11 +39,12 @@ def _request(workspace: Workspace, settings: ScheduleConfig) -> Request:
 
 def _schedule(workspace: Workspace, name: str, settings: ScheduleConfig) -> ScheduleDefinition:
     graph, request = workspace.graph, _request(workspace, settings)
-    assets = AssetSelection.assets(*map(asset_key, sorted(request.assets))).without_checks()
-    checks = AssetSelection.checks(*(check_key(graph, step) for step in sorted(request.checks)))
+    keys, check_keys = selection(graph, request.ids)
+    assets = AssetSelection.assets(*keys).without_checks()
+    checks = AssetSelection.checks(*check_keys)
     return ScheduleDefinition(
         name=name,
-        job=define_asset_job(f"{name}_job", assets | checks, config=run_config(request)),
+        job=define_asset_job(f"{name}_job", assets | checks, config=run_config(graph, request)),
         # Naming the assets lets sensors see what the run will build.
         execution_fn=lambda context: dagster_request(graph, request),
         cron_schedule=settings.cron,

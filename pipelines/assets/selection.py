@@ -8,6 +8,7 @@ from dagster import AssetSelection, Config, DagsterError
 from pipelines.assets.specs import asset_spec
 from pipelines.core.errors import UsageError, suggest
 from pipelines.dagster_internals.definitions import subsettable_assets
+from pipelines.sensors.run_requests import step_ids
 from pipelines.workspace import Workspace
 
 
@@ -41,7 +42,7 @@ def _resolve(workspace: Workspace, text: str) -> set[str]:
     specs = [asset_spec(workspace.config, graph, node) for node in graph.nodes.values()]
     assets = subsettable_assets("selection", specs, [], Config, iter)  # Dagster selects only what can run
     try:
-        return {"/".join(key.path) for key in AssetSelection.from_string(spelt).resolve([assets])}
+        return set(step_ids(graph, AssetSelection.from_string(spelt).resolve([assets]), ()))
     except (DagsterError, ValueError, NotImplementedError) as error:
         raise UsageError(f"'{text}' is not a selection: {error}. Write key, key+, +key or tag:x.") from None
 

@@ -9,7 +9,7 @@ from typing import Any
 from dagster import AssetCheckSpec, AssetSpec, FreshnessPolicy, TableColumn, TableSchema
 
 from pipelines.core.config import Config
-from pipelines.core.graph import Check, Freshness, Graph, Node, Refresh
+from pipelines.core.graph import Check, CheckKind, Freshness, Graph, Node, Refresh
 from pipelines.core.markdown import fenced
 from pipelines.sensors.run_requests import asset_key
 
@@ -29,8 +29,8 @@ def asset_spec(config: Config, graph: Graph, node: Node) -> AssetSpec:
         )
     group = node.docs.group or ("streams" if node.key in config.streams else node.project or "sources")
     return _quiet_spec(
-        key=asset_key(node.key),
-        deps=[asset_key(dep) for dep in node.deps],
+        key=asset_key(graph, node.key),
+        deps=list(dict.fromkeys(asset_key(graph, dep) for dep in node.deps)),
         description="\n\n".join(filter(None, [node.docs.description, node.sql and fenced(node.sql, "sql")]))
         or None,
         metadata=metadata,
@@ -65,10 +65,14 @@ def _policy(promise: Freshness) -> FreshnessPolicy:
     )
 
 
-def check_spec(check: Check) -> AssetCheckSpec:
+def check_spec(graph: Graph, check: Check) -> AssetCheckSpec:
+    asset = asset_key(graph, check.asset)
+    # A unit test comes before its model, and needs no more than the model does.
+    others = {asset_key(graph, key) for key in check.reads} - {asset} if check.kind is CheckKind.DATA else ()
     return AssetCheckSpec(
         name=check.name,
-        asset=asset_key(check.asset),
+        asset=asset,
+        additional_deps=sorted(others),
         description=check.docs.description or None,
         blocking=check.blocking,
         metadata={"file": check.file},

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from graphlib import TopologicalSorter
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pipelines.core.errors import UsageError
 from pipelines.core.fingerprints import fingerprint
+
+PYTHON = "python"  # the tool of a team's own assets and checks, which Dagster runs and the executor does not
 
 
 class Relation(NamedTuple):
@@ -65,12 +67,14 @@ class Docs(NamedTuple):
 class Definition:
     """What assets and checks have in common. Within one graph, each is one object."""
 
-    tool: str | None = None  # dbt, dataform or transfer
+    tool: str | None = None  # dbt, dataform, transfer or python
     project: str | None = None
     native_id: str = ""  # the tool's own name for it
     gates: tuple[str, ...] = ()  # ids of the checks that must pass first
     code_hash: str = ""  # of all the code that decides its result
     docs: Docs = field(default_factory=Docs)
+    state_engine: str = ""  # the engine that keeps its record, if its key names no table
+    runs_with: tuple[str, ...] = ()  # ids of the steps that one function runs together with it
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +95,9 @@ class Node(Definition):
     in_batches: bool = False  # even a full refresh commits in parts, so a failed one leaves some rows
     publish: str | None = None  # "checked" or "always", if the model itself says
     checked: bool = False  # a rebuild becomes visible only once its checks have passed
+    keeps_name: bool = False  # its code knows nothing of branches, so it has production's name on each
+    dagster_key: tuple[str, ...] = ()  # if Dagster is to know it by something other than `key`
+    dagster_fields: Mapping[str, Any] = field(default_factory=dict)  # of its AssetSpec, as the team sets them
 
     @property
     def id(self) -> str:
@@ -102,12 +109,12 @@ class Node(Definition):
 
     @cached_property
     def engine(self) -> str:
-        return split_key(self.key)[0]
+        return self.state_engine or split_key(self.key)[0]
 
     @cached_property
     def relation(self) -> Relation:
         """Its production name. `Names` gives the name to use in SQL."""
-        return split_key(self.key)[1]
+        return Relation("", self.key) if self.state_engine else split_key(self.key)[1]
 
     @property
     def external(self) -> bool:
@@ -159,7 +166,7 @@ class Check(Definition):
 
     @cached_property
     def engine(self) -> str:
-        return split_key(self.asset)[0]
+        return self.state_engine or split_key(self.asset)[0]
 
 
 # One unit of a run's work: building an asset, or running a check.
@@ -253,6 +260,25 @@ class Graph:
     def position(self) -> Mapping[Step, int]:
         """Each step's position in an order that respects `needs`. Raises CycleError if there is none."""
         return {step: number for number, step in enumerate(TopologicalSorter(self.needs).static_order())}
+
+    @cached_property
+    def stages(self) -> Mapping[Step, int]:
+        """How many times the way to each step leaves the executor's steps for a team's Python."""
+        stages: dict[Step, int] = {}
+        is_after_executor: dict[Step, bool] = {}
+        for step in self.position:
+            needs, is_python = self.needs[step], step.tool == PYTHON
+            stages[step] = max((stages[n] + (is_python and is_after_executor[n]) for n in needs), default=0)
+            is_after_executor[step] = not is_python and (isinstance(step, Check) or not step.external)
+        return stages
+
+    @cached_property
+    def by_dagster_key(self) -> Mapping[tuple[str, ...], list[str]]:
+        """The keys of the nodes that each of Dagster's assets stands for. Several sources may share one."""
+        found: dict[tuple[str, ...], list[str]] = {}
+        for key, node in self.nodes.items():
+            found.setdefault(node.dagster_key or tuple(key.split("/")), []).append(key)
+        return found
 
     @cached_property
     def lineage_hashes(self) -> Mapping[str, str]:

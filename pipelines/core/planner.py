@@ -69,6 +69,8 @@ class Planner:
                 blocker = blocker or self._graph.nodes[asset_of(step)]
             elif step in busy:
                 blocker = blocker or step
+            elif step.id in self._request.stopped:
+                blocker = plan.waiting[step] = step
             elif now is not None and (step in wanted or isinstance(step, Check)):
                 retry_at = _backoff_end(observed, step, bool(changed_by))
                 if retry_at > now:
@@ -101,7 +103,9 @@ class Planner:
         return None if reason and is_bystander and reason.cause in _NEW_CODE else reason
 
     def _reason(self, observed: Observation, step: Step, changed_by: str | None) -> Reason | None:
-        if step in self.selected and not self._request.only_outdated:
+        if step.id in self._request.done and not _is_left_undone(observed, step, changed_by):
+            return None
+        if step in self.selected and not self._request.only_outdated and step.id not in self._request.done:
             return Reason(Cause.REQUESTED)
         ignores_data = step.refresh is Refresh.LIVE if isinstance(step, Node) else step.kind is CheckKind.UNIT
         planned = Reason(Cause.INPUT_PLANNED, (changed_by,)) if changed_by and not ignores_data else None
@@ -129,6 +133,8 @@ class Planner:
         needs, chosen = self._graph.needs, list[Check]()
         dbt_projects = {node.project} if node.tool == "dbt" else set()  # a process can have only one open
         for check in self._graph.publish_checks.get(node, ()):
+            if check.id in self._request.elsewhere:
+                continue
             others = [need for need in needs[check] if need is not node and need not in chosen]
             projects = dbt_projects | ({check.project} if check.tool == "dbt" else set())
             before = reachable(others, lambda step: (*needs[step], *plan.after.get(step, ())))
@@ -148,6 +154,14 @@ def _is_broken(observed: Observation, step: Step) -> bool:
     record, reason = observed.record(step), observed.why_outdated(step)
     is_absent = reason is not None and reason.cause in (Cause.MISSING, *_NEW_CODE)
     return isinstance(step, Check) or is_absent or bool(record.failures) or record.building
+
+
+def _is_left_undone(observed: Observation, step: Step, changed_by: str | None) -> bool:
+    """Whether a retry must take up a step that reported success, as when a hook failed after the write."""
+    if isinstance(step, Check):
+        return bool(changed_by or observed.why_outdated(step))
+    record = observed.record(step)
+    return bool(record.failures or record.hooks or record.building) or step.key in observed.missing
 
 
 def _backoff_end(observed: Observation, step: Step, inputs_will_change: bool) -> float:

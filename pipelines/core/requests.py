@@ -17,6 +17,10 @@ class Request:
     only_outdated: bool = False
     full_refresh: bool = False
     with_prerequisites: bool = False  # also what comes before the selection and is missing, failed or edited
+    # The rest are ids, for a request that is one part of a Dagster run, or a retry of one.
+    stopped: frozenset[str] = frozenset()  # assets that the run failed to build before this part
+    elsewhere: frozenset[str] = frozenset()  # checks that another part runs, once it has built their tables
+    done: frozenset[str] = frozenset()  # steps that succeeded in an earlier attempt
 
     @property
     def ids(self) -> frozenset[str]:

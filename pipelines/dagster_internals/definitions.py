@@ -2,16 +2,20 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
+from copy import copy
+from functools import cached_property
 from typing import Any
 
 from dagster import (
     AssetCheckEvaluation,
+    AssetCheckKey,
     AssetCheckSpec,
     AssetKey,
     AssetsDefinition,
     AssetSpec,
     Config,
+    Definitions,
     In,
     JobDefinition,
     Nothing,
@@ -23,8 +27,15 @@ from dagster import (
 )
 from dagster._core.definitions.assets.graph.asset_graph import AssetGraph
 from dagster._core.definitions.assets.job.asset_job import IMPLICIT_ASSET_JOB_NAME, build_asset_job
+from dagster._record import replace
+from dagster._utils.warnings import disable_dagster_warnings
 
-__all__ = ["IMPLICIT_ASSET_JOB_NAME", "AssetCheckEvaluation", "job_of", "subsettable_assets"]
+from pipelines.dagster_internals.patches import OP_TAG, install_patches
+
+__all__ = ["IMPLICIT_ASSET_JOB_NAME", "AssetCheckEvaluation", "AssetGraph", "job_of", "subsettable_assets"]
+
+# The values of OP_TAG. An op is standard if pipelines.toml alone gives the same one.
+STANDARD, CUSTOMIZED = "standard", "customized"
 
 
 def _port(*parts: str) -> str:
@@ -33,30 +44,78 @@ def _port(*parts: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9]', '_', parts[-1])}_{digest}"
 
 
+class _GraphAssets(AssetsDefinition):
+    """Keeps what Dagster would compute anew for each output, which costs the square of the op's size."""
+
+    @cached_property
+    def asset_and_check_keys(self) -> Set[AssetKey | AssetCheckKey]:
+        return super().asset_and_check_keys
+
+    @cached_property
+    def check_specs_by_output_name(self) -> Any:
+        return super().check_specs_by_output_name
+
+    @staticmethod
+    def dagster_internal_init(**fields: Any) -> AssetsDefinition:
+        """Dagster makes every subset and every altered copy with this."""
+        is_customized = fields["hook_defs"] or any(spec.partitions_def for spec in fields["specs"])
+        if is_customized and fields["node_def"].tags[OP_TAG] == STANDARD:
+            fields["node_def"] = node = copy(fields["node_def"])
+            node._tags = {**node.tags, OP_TAG: CUSTOMIZED}
+        if fields["is_subset"]:
+            fields["check_specs_by_output_name"] = {
+                port: _unless_it_could_cycle(spec, fields["selected_asset_keys"])
+                for port, spec in fields["check_specs_by_output_name"].items()
+            }
+        with disable_dagster_warnings():
+            return _GraphAssets(**fields)
+
+
+def _unless_it_could_cycle(spec: AssetCheckSpec, built_here: Set[AssetKey]) -> AssetCheckSpec:
+    """Dagster has all that reads an asset wait for its blocking checks, even what such a check reads."""
+    could_cycle = spec.blocking and spec.additional_deps and spec.asset_key not in built_here
+    return replace(spec, blocking=False) if could_cycle else spec
+
+
 def subsettable_assets(
     name: str,
     specs: Sequence[AssetSpec],
     check_specs: Sequence[AssetCheckSpec],
     config: type[Config],
     compute: Callable[[Any], Iterator[Any]],
+    *,
+    pool: str | None = None,
+    may_be_split: bool = False,
+    is_standard: bool = True,
 ) -> AssetsDefinition:
-    """Like `multi_asset`, for any table names, and with checks on the assets that it reads."""
+    """Like `multi_asset`, for any table names, and with checks on the assets that it reads.
+
+    Dagster splits an op around other assets that lie between its own. With `may_be_split`, the op has the
+    inputs that order its parts.
+    """
+    install_patches()
     outputs = {_port(*spec.key.path): spec.key for spec in specs}
-    checks = {_port(*spec.asset_key.path, spec.name): spec for spec in check_specs}
+    own = set(outputs.values())
+    checks = {
+        _port(*spec.asset_key.path, spec.name): _unless_it_could_cycle(spec, own) for spec in check_specs
+    }
     read: set[AssetKey] = {dep.asset_key for spec in specs for dep in spec.deps}
     read.update(spec.asset_key for spec in check_specs)
-    inputs = {_port(*key.path): key for key in sorted(read.difference(outputs.values()))}
+    read.update(dep.asset_key for spec in check_specs for dep in spec.additional_deps)
+    inputs = {_port(*key.path): key for key in sorted(read if may_be_split else read - own)}
 
     @op(
         name=name,
         ins={port: In(Nothing) for port in inputs},
         out={port: Out(Nothing, is_required=False) for port in (*outputs, *checks)},
         config_schema=config.to_config_schema().as_field(),
+        tags={OP_TAG: STANDARD if is_standard else CUSTOMIZED},
+        pool=pool,
     )
     def run(context: OpExecutionContext):  # type: ignore[no-untyped-def]
         yield from compute(context)
 
-    return AssetsDefinition(
+    return _GraphAssets(
         node_def=run,
         specs=specs,
         keys_by_input_name=inputs,
@@ -66,12 +125,22 @@ def subsettable_assets(
     )
 
 
-def job_of(assets: AssetsDefinition, name: str) -> JobDefinition:
+def job_of(assets: Sequence[AssetsDefinition], name: str) -> JobDefinition:
     """A job that costs time in proportion to `assets`, where a subset costs that of the whole graph."""
     return build_asset_job(
         name=name,
-        asset_graph=AssetGraph.from_assets([assets]),
+        asset_graph=AssetGraph.from_assets(assets),
         allow_different_partitions_defs=False,
         executor_def=in_process_executor,
         resource_defs={"io_manager": mem_io_manager},
     )
+
+
+def subset_job(definitions: Definitions, assets: Set[AssetKey], checks: Set[AssetCheckKey]) -> JobDefinition:
+    """The job that the UI would run for this selection."""
+    whole = definitions.resolve_implicit_global_asset_job_def()
+    return whole.get_subset(asset_selection=assets, asset_check_selection=checks)
+
+
+def is_graph_op(assets: AssetsDefinition) -> bool:
+    return assets.is_executable and OP_TAG in assets.node_def.tags

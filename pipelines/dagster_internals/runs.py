@@ -26,9 +26,11 @@ from dagster._core.remote_origin import (
     RemoteRepositoryOrigin,
 )
 from dagster._core.snap import snapshot_from_execution_plan
-from dagster._core.storage.tags import REPOSITORY_LABEL_TAG, RETRY_NUMBER_TAG
+from dagster._core.storage.tags import REPOSITORY_LABEL_TAG
 from dagster._core.types.loadable_target_origin import LoadableTargetOrigin
 from dagster._utils.interrupts import capture_interrupts, check_captured_interrupt
+
+from pipelines.dagster_internals.retries import RETRY_TAGS
 
 __all__ = ["LaunchRunContext", "RemoteRepositoryOrigin"]
 
@@ -128,7 +130,7 @@ def selection_of(run: DagsterRun) -> tuple[Collection[AssetKey] | None, Collecti
 
 
 def is_manual_reexecution(run: DagsterRun) -> bool:
-    return run.parent_run_id is not None and RETRY_NUMBER_TAG not in run.tags
+    return run.parent_run_id is not None and not any(tag in run.tags for tag in RETRY_TAGS)
 
 
 def runs_with_status(instance: DagsterInstance, statuses: Sequence[DagsterRunStatus]) -> Sequence[DagsterRun]:

@@ -154,12 +154,12 @@ class Execution:
         self._run.log(f"Waiting for another run that is writing to these tables on {engine}.")
 
     def _report_steps_not_run(self, observed: Observation, plan: Plan) -> None:
-        """They were up to date, or they need an engine that cannot be read."""
+        """They were up to date, or they need an engine that cannot be read, or a step that failed."""
         report = self.report
         done = {*report.built, *report.checks, *report.failed, *report.held}
         for step in observed.graph.in_order(step for step in self._planner.selected if step.id not in done):
             if cause := plan.waiting.get(step):
-                if cause.id not in report.failed:
+                if cause.id in observed.unreadable and cause.id not in report.failed:
                     report.failed[cause.id] = observed.unreadable[cause.id]
                     self._listener.failed(cause.id, observed.unreadable[cause.id])
                 if cause is not step:

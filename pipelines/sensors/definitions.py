@@ -76,7 +76,9 @@ def _stream_sensor(live: LiveWorkspace, key: str, name: str) -> SensorDefinition
     @sensor(
         name=name,
         description=f"Rebuilds what is out of date downstream of {key}.",
-        asset_selection=AssetSelection.assets(*map(asset_key, sorted(watch.assets))).upstream(),
+        asset_selection=AssetSelection.assets(
+            *(asset_key(defined, each) for each in sorted(watch.assets))
+        ).upstream(),
         minimum_interval_seconds=max(1, math.ceil(watch.min_interval)),
         default_status=DefaultSensorStatus.RUNNING,
     )

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Hashable
 
-from dagster import AssetCheckSeverity, AssetMaterialization, AssetObservation, DagsterInstance
+from dagster import AssetCheckSeverity, AssetKey, AssetMaterialization, AssetObservation, DagsterInstance
 
 from pipelines.core.builder import Verdict
 from pipelines.core.errors import EngineError
@@ -30,24 +30,24 @@ class FreshnessReporter:
         self._observed_at = 0.0
 
     def report(self, instance: DagsterInstance, workspace: Workspace) -> None:
-        promise = workspace.graph.freshness.get(self._key)
+        promise, key = workspace.graph.freshness.get(self._key), asset_key(workspace.graph, self._key)
         try:
             newest = self._newest_data(instance, workspace)
         except EngineError as error:
             self._stamp = None
             if promise:
                 self._publish(
-                    instance, Verdict(False, message=f"It cannot be reached: {error}", errored=True)
+                    instance, key, Verdict(False, message=f"It cannot be reached: {error}", errored=True)
                 )
             raise
         if promise:
-            self._publish(instance, judge_lag(promise, newest and max(0.0, time.time() - newest)))
+            self._publish(instance, key, judge_lag(promise, newest and max(0.0, time.time() - newest)))
 
     def _newest_data(self, instance: DagsterInstance, workspace: Workspace) -> float | None:
         """Its Unix time. The table's rows are read only after a change, so a quiet one costs nothing."""
         key, node = self._key, workspace.graph.nodes[self._key]
         engine = workspace.engine(node.engine)
-        last = instance.get_latest_materialization_event(asset_key(key))
+        last = instance.get_latest_materialization_event(asset_key(workspace.graph, key))
         stamp = engine.signals.stamp() if node.has_table else None  # files change with no sign in the engine
         if stamp is not None and stamp == self._stamp:
             return last and last.timestamp
@@ -66,12 +66,14 @@ class FreshnessReporter:
             self._empty_signal = signal
         if not is_new or signal is None or lag is None:
             return last and last.timestamp
-        event = AssetMaterialization(asset_key(key), "New data.", tags={_SIGNAL_TAG: fingerprint(signal)})
+        event = AssetMaterialization(
+            asset_key(workspace.graph, key), "New data.", tags={_SIGNAL_TAG: fingerprint(signal)}
+        )
         report_materialization(instance, event, at := time.time() - lag)
         return at
 
-    def _publish(self, instance: DagsterInstance, verdict: Verdict) -> None:
-        key, state = asset_key(self._key), (verdict.passed, verdict.warning, verdict.errored)
+    def _publish(self, instance: DagsterInstance, key: AssetKey, verdict: Verdict) -> None:
+        state = (verdict.passed, verdict.warning, verdict.errored)
         if state != self._state:
             instance.report_runless_asset_event(
                 AssetCheckEvaluation(

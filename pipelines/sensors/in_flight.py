@@ -31,7 +31,7 @@ def busy_steps(
     busy: set[Step] = set()
     for record in instance.get_run_records(RunsFilter(statuses=UNFINISHED)):
         run = record.dagster_run
-        selected = step_ids(*selection_of(run))
+        selected = step_ids(workspace.graph, *selection_of(run))
         if not (steps := {step for step in wanted if step.id in selected}):
             continue
         # A killed run can stay "started" for good, so an old one counts only while it holds its claim.

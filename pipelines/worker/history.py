@@ -40,5 +40,5 @@ def prune(instance: DagsterInstance, graph: Graph, keep: int) -> None:
     automatic = RunsFilter(statuses=[DagsterRunStatus.SUCCESS], tags={AUTOMATIC_TAG: "true"})
     delete_old_runs(instance, automatic, keep)
     trim_reports(
-        instance, [asset_key(key) for key, node in graph.nodes.items() if node.watched], _REPORTS_KEPT
+        instance, [asset_key(graph, key) for key, node in graph.nodes.items() if node.watched], _REPORTS_KEPT
     )

@@ -113,14 +113,16 @@ class _Runner:
                 WORKER_TAG: f"{trigger.worker}/{task.run_id}",
             }
             origin = origin_of(trigger.sensor)
-            run = create_run(self._instance, job, origin, run_config(trigger.request), tags, task.run_id)
+            run = create_run(
+                self._instance, job, origin, run_config(workspace.graph, trigger.request), tags, task.run_id
+            )
         elif run and run.status is not DagsterRunStatus.STARTING:
             end_run(self._instance, run, "It was stopped before it started.")
             return Outcome("Cancelled.")
         elif run:
             planned = planned_work(self._instance, run)
             try:
-                steps = workspace.graph.steps(step_ids(planned.assets, planned.checks))
+                steps = workspace.graph.steps(step_ids(workspace.graph, planned.assets, planned.checks))
             except PipelinesError as error:
                 return self._refuse(run, str(error))
             job = self._job(run.job_name, steps)

@@ -205,7 +205,7 @@ def test_an_interrupt_that_comes_while_dagster_stores_an_event_stops_the_query(p
         monkeypatch.setattr(instance, "handle_new_event", interrupted)
         steps = workspace.graph.steps(["db/mart/quick", "db/mart/slow"])
         assets = graph_assets(workspace.config, workspace.graph, steps, start)
-        result = materialize([assets], instance=instance, raise_on_error=False)
+        result = materialize(assets, instance=instance, raise_on_error=False)
         assert not result.success
         eventually(lambda: isinstance(executions[0].error, Cancelled), PATIENCE)
         assert not outside.query(ASLEEP)

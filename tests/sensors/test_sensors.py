@@ -25,6 +25,7 @@ class Daemon:
     """Ticks the stream's sensor, and executes what it requests."""
 
     def __init__(self, project):
+        self.graph = project.workspace.graph
         self.instance = open_instance(project.workspace.config)
         self.repository = load_definitions(project.root).get_repository_def()
         self.sensor = self.repository.get_sensor_def("db_raw_orders")
@@ -42,7 +43,7 @@ class Daemon:
         [request] = self.tick().run_requests
         options = {"instance": self.instance, "tags": request.tags, "raise_on_error": False}
         self.last = self.job(request).execute_in_process(request.run_config, **options)
-        return names(step_ids(request.asset_selection, request.asset_check_keys))
+        return names(step_ids(self.graph, request.asset_selection, request.asset_check_keys))
 
 
 def test_it_builds_what_the_stream_needs_then_only_what_it_affects(project):

@@ -1,0 +1,55 @@
+"""What one step of a Dagster run asks of the executor."""
+
+from collections.abc import Collection
+
+from dagster import AssetCheckKey, AssetKey
+
+from pipelines.core.errors import UsageError
+from pipelines.core.graph import CheckKind, Graph
+from pipelines.core.requests import Request
+from pipelines.dagster_internals.runs import is_manual_reexecution
+from pipelines.dagster_internals.steps import RunStep
+from pipelines.sensors.run_requests import ONLY_OUTDATED_TAG, step_ids
+
+
+def ids_of(graph: Graph, keys: Collection[AssetKey | AssetCheckKey]) -> frozenset[str]:
+    assets = [key for key in keys if isinstance(key, AssetKey)]
+    return step_ids(graph, assets, [key for key in keys if isinstance(key, AssetCheckKey)])
+
+
+def is_only_outdated(step: RunStep) -> bool:
+    asked = ONLY_OUTDATED_TAG in step.run.tags or _is_set(step, "only_outdated")
+    # Someone who re-executes a sensor's run wants it done again, up to date or not.
+    return asked and not is_manual_reexecution(step.run)
+
+
+def _is_set(step: RunStep, setting: str) -> bool:
+    """A setting for any of our ops holds for the whole run."""
+    return any(config.get(setting) for config in step.graph_op_configs())
+
+
+def step_request(step: RunStep, graph: Graph) -> tuple[Request, frozenset[str]]:
+    """The request, and those of its `stopped` assets that did not fail but had nothing to materialize."""
+    assets_def = step.assets_def
+    assert assets_def
+    if partitioned := [key for key in assets_def.keys if assets_def.specs_by_key[key].partitions_def]:
+        raise UsageError(
+            f"{min(partitioned).to_user_string()} was given partitions, but it can only be built as a whole. "
+            "Remove its partitions_def."
+        )
+    assets, checks = ids_of(graph, assets_def.keys), ids_of(graph, assets_def.check_keys)
+    if assets:  # Dagster selects every check with its asset, but a drift check runs only when asked for
+        checks = frozenset(each for each in checks if graph.checks[each].kind is not CheckKind.DRIFT)
+    only_outdated = is_only_outdated(step)
+    failed, unmaterialized = (ids_of(graph, keys) for keys in step.unmet_inputs())
+    skipped = frozenset() if only_outdated else unmaterialized  # the planner can tell what is still due
+    request = Request(
+        assets,
+        checks,
+        only_outdated,
+        _is_set(step, "full_refresh"),
+        stopped=failed | skipped,
+        elsewhere=ids_of(graph, step.checks_of_other_steps()),
+        done=ids_of(graph, step.earlier_successes()),
+    )
+    return request, skipped

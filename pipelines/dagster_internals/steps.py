@@ -1,0 +1,190 @@
+"""One step of a Dagster run: what it was given, what came before it, and how it reports."""
+
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from logging import LogRecord
+from typing import Any
+
+from dagster import (
+    AssetCheckEvaluation,
+    AssetCheckKey,
+    AssetCheckResult,
+    AssetKey,
+    AssetMaterialization,
+    DagsterEvent,
+    DagsterEventType,
+    MaterializeResult,
+    Output,
+)
+from dagster._core.definitions.assets.definition.asset_spec import AssetExecutionType
+from dagster._core.definitions.assets.graph.asset_graph import AssetGraph
+from dagster._core.execution.context.system import StepExecutionContext
+from dagster._core.execution.plan.execute_step import _get_output_asset_events
+from dagster._core.execution.plan.instance_concurrency_context import InstanceConcurrencyContext
+from dagster._core.execution.plan.objects import StepSuccessData, TypeCheckData
+from dagster._core.execution.plan.outputs import StepOutputData, StepOutputHandle
+from dagster._utils.warnings import disable_dagster_warnings
+
+from pipelines.dagster_internals.patches import OP_TAG
+from pipelines.dagster_internals.retries import RETRY_TAGS, events_of, events_of_retried_runs
+
+__all__ = ["RunStep", "StepExecutionContext"]
+
+Key = AssetKey | AssetCheckKey
+_POOL_POLL_SECONDS = 0.2
+
+
+class RunStep:
+    """A step that is being executed."""
+
+    def __init__(self, context: StepExecutionContext) -> None:
+        self._context = context
+        self._layer = context.job_def.asset_layer
+        self.assets_def = self._layer.get_assets_def_for_node(context.node_handle)
+        self.run, self.instance, self.key = context.dagster_run, context.instance, context.step.key
+        # The selected assets and checks that this step is to report, by the names of its outputs.
+        self.outputs: dict[str, Key] = {
+            output.name: key
+            for output in context.step.step_outputs
+            if (key := output.properties.asset_key or output.properties.asset_check_key)
+        }
+
+    @property
+    def is_graph_op(self) -> bool:
+        return OP_TAG in (self._context.step.tags or ())
+
+    @property
+    def location_graph(self) -> AssetGraph:
+        """Every asset of the code location, if the job was cut from one."""
+        return self._layer.asset_graph.source_asset_graph
+
+    def graph_op_configs(self) -> list[dict[str, Any]]:
+        """The config of each of our ops in the run, and any given for one that the selection left out."""
+        job, resolved = self._context.job_def, self._context.resolved_run_config.ops
+        configs: list[Any] = [
+            resolved[node.name].config for node in job.nodes if OP_TAG in node.definition.tags
+        ]
+        whole = job.asset_selection_data.parent_job_def if job.asset_selection_data else job
+        for name, given in (self.run.run_config.get("ops") or {}).items():  # type: ignore[attr-defined]
+            if whole.has_node_named(name) and OP_TAG in whole.get_node_named(name).definition.tags:
+                configs.append((given or {}).get("config") or {})
+        return configs
+
+    def checks_of_other_steps(self) -> Collection[AssetCheckKey]:
+        assert self.assets_def
+        return self._layer.asset_graph.asset_check_keys - self.assets_def.check_keys
+
+    def unmet_inputs(self) -> tuple[set[AssetKey], set[AssetKey]]:
+        """The inputs that failed earlier in the run, and those that a step chose not to materialize."""
+        context, failed, skipped = self._context, set[AssetKey](), set[AssetKey]()
+        if not context.step.get_execution_dependency_keys():
+            return failed, skipped
+        types = {DagsterEventType.STEP_SUCCESS, DagsterEventType.STEP_SKIPPED, DagsterEventType.STEP_OUTPUT}
+        events = events_of(self.instance, self.run.run_id, types)
+        events += events_of_retried_runs(self.instance, self.run, types, *RETRY_TAGS)
+        made = {event.step_output_data.step_output_handle for event in events if event.is_successful_output}
+        ended_well = {event.step_key for event in events if not event.is_successful_output}
+        in_run = self.run.step_keys_to_execute
+        for each in context.step.step_inputs:
+            key = self._layer.get_asset_key_for_node_input(context.node_handle, each.name)
+            for handle in each.get_step_output_handle_dependencies():
+                if key is None or (in_run and handle.step_key not in in_run):
+                    continue
+                by_output = OP_TAG in (context.execution_plan.get_step_by_key(handle.step_key).tags or ())
+                is_check = context.execution_plan.get_step_output(handle).properties.asset_check_key
+                if handle.step_key not in ended_well and not (by_output and handle in made):
+                    failed.add(key)
+                elif handle not in made and not is_check:
+                    skipped.add(key)
+        return failed, skipped - failed
+
+    def earlier_successes(self) -> set[Key]:
+        """If this is a retry, of the step or of the run: what has been materialized, or has passed."""
+        types = {DagsterEventType.ASSET_MATERIALIZATION, DagsterEventType.ASSET_CHECK_EVALUATION}
+        is_step_retry = self._context.previous_attempt_count > 0
+        events = events_of(self.instance, self.run.run_id, types)[::-1] if is_step_retry else []
+        events += events_of_retried_runs(self.instance, self.run, types, *RETRY_TAGS)
+        latest: dict[Key, bool] = {}
+        for result in map(result_of, events):
+            if isinstance(result, AssetCheckEvaluation):
+                latest.setdefault(result.asset_check_key, result.passed)
+            elif result:
+                latest[result.asset_key] = True
+        return {key for key, passed in latest.items() if passed}
+
+    @contextmanager
+    def in_pools(self, pools: Iterable[str], on_wait: Callable[[str], None]) -> Iterator[None]:
+        """Holds a slot in each pool that has a limit. Dagster itself gives an op only one pool."""
+        slots = {f"{self.key}/{pool}": pool for pool in sorted(pools) if pool != self._context.step.pool}
+        with InstanceConcurrencyContext(self.instance, self.run) as claims:
+            try:
+                for slot, pool in slots.items():
+                    if not claims.claim(pool, slot):
+                        on_wait(pool)
+                        while not claims.claim(pool, slot):
+                            time.sleep(_POOL_POLL_SECONDS)
+                yield
+            finally:
+                for slot in slots:
+                    claims.free_step(slot)
+
+    def report(self, results: Iterable[Any]) -> Iterator[Any]:
+        """Turns an op's results into events, with no outputs. Dagster would walk every output for each."""
+        context = self._context
+        assert self.assets_def
+        context.log.addFilter(_is_not_about_missing_outputs)
+        for result in results:
+            if isinstance(result, MaterializeResult):
+                assert result.asset_key
+                name = self.assets_def.get_output_name_for_asset_key(result.asset_key)
+                with disable_dagster_warnings():
+                    output = Output(None, name, result.metadata, result.data_version, tags=result.tags)
+                definition, kind = context.op_def.output_def_named(name), AssetExecutionType.MATERIALIZATION
+                yield from _get_output_asset_events(
+                    result.asset_key, [], output, definition, {}, context, kind
+                )
+            elif isinstance(result, AssetCheckResult):
+                assert result.asset_key and result.check_name
+                key = AssetCheckKey(result.asset_key, result.check_name)
+                yield AssetCheckEvaluation(
+                    asset_key=key.asset_key,
+                    check_name=key.name,
+                    passed=result.passed,
+                    metadata=result.metadata,
+                    target_materialization_data=result._get_target_materialization_data(context, key),
+                    severity=result.severity,
+                    description=result.description,
+                    blocking=self.assets_def.get_spec_for_check_key(key).blocking,
+                )
+            else:
+                yield result
+
+    def release(self, is_ready: Callable[[Key], bool]) -> Iterator[DagsterEvent]:
+        """Lets the steps that wait for these assets and checks go on."""
+        structure = self._context.job_def.graph.dependency_structure
+        for output in structure.output_to_downstream_inputs_for_node(self._context.node_handle.name):
+            if output.output_name in self.outputs and is_ready(self.outputs[output.output_name]):
+                yield self._output(output.output_name)
+
+    def succeed_without_running(self, why: str) -> Iterator[DagsterEvent]:
+        """Unlike a skip, this lets the later steps run."""
+        yield DagsterEvent.step_start_event(self._context)
+        self._context.log.info(why)
+        yield from map(self._output, self.outputs)
+        yield DagsterEvent.step_success_event(self._context, StepSuccessData(duration_ms=0.0))
+
+    def _output(self, name: str) -> DagsterEvent:
+        data = StepOutputData(StepOutputHandle(self.key, name), TypeCheckData(success=True, label=name))
+        return DagsterEvent.step_output_event(self._context, data)
+
+
+def result_of(event: DagsterEvent) -> AssetMaterialization | AssetCheckEvaluation | None:
+    if event.is_step_materialization:
+        return event.step_materialization_data.materialization
+    data = event.event_specific_data
+    return data if isinstance(data, AssetCheckEvaluation) else None
+
+
+def _is_not_about_missing_outputs(record: LogRecord) -> bool:
+    return "did not yield or return expected outputs" not in str(record.msg)
