@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from pipelines.core.config import Config
 from pipelines.core.engine import Engine
 from pipelines.core.graph import Fragment, Graph
+from pipelines.core.lineage import Renderer
 
 if TYPE_CHECKING:
     from pipelines.core.builder import Builder, RunContext
@@ -28,6 +29,10 @@ class LoadedProject(ABC):
     @abstractmethod
     def builder(self, run: "RunContext") -> "Builder":
         """What builds and checks this project's assets during `run`."""
+
+    @abstractmethod
+    def renderer(self) -> Renderer:
+        """What gives its assets' SQL, for column lineage."""
 
 
 class WorkspaceView(Protocol):

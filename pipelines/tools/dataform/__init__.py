@@ -8,10 +8,12 @@ from pipelines.core.builder import Builder, RunContext
 from pipelines.core.config import Config
 from pipelines.core.errors import UsageError
 from pipelines.core.graph import Fragment
+from pipelines.core.lineage import Renderer
 from pipelines.core.workspace import LoadedProject
 from pipelines.tools.dataform.actions import Actions
 from pipelines.tools.dataform.compilation import Compilation
 from pipelines.tools.dataform.fragment import FragmentBuilder
+from pipelines.tools.dataform.rendering import SqlxRenderer
 
 
 class DataformProject(LoadedProject):
@@ -42,6 +44,9 @@ class DataformProject(LoadedProject):
 
     def compiled(self) -> dict[str, Any]:
         return self._compilation.graph
+
+    def renderer(self) -> Renderer:
+        return SqlxRenderer(self.actions)
 
     def builder(self, run: RunContext) -> Builder:
         from pipelines.tools.dataform.builder import SqlxBuilder

@@ -17,7 +17,8 @@ from pipelines.core.builder import Builder, RunContext
 from pipelines.core.config import Config
 from pipelines.core.errors import UsageError
 from pipelines.core.fingerprints import fingerprint
-from pipelines.core.graph import Fragment
+from pipelines.core.graph import Fragment, Relation, make_key
+from pipelines.core.lineage import Renderer
 from pipelines.core.naming import Names
 from pipelines.core.secrets import has_secret
 from pipelines.core.workspace import LoadedProject
@@ -129,6 +130,21 @@ class DbtProject(LoadedProject):
         from pipelines.tools.dbt.builder import DbtBuilder
 
         return DbtBuilder(run, self)
+
+    def renderer(self) -> Renderer:
+        from pipelines.tools.dbt.backend import backend_for
+        from pipelines.tools.dbt.internals.invocation import Invocation
+        from pipelines.tools.dbt.internals.rendering import DbtRenderer
+
+        engine = self._config.projects[self.name].engine
+
+        def key_of(table: Relation) -> str:
+            return make_key(
+                engine, table._replace(database=self._config.key_database(engine, table.database))
+            )
+
+        invocation = Invocation(self.settings, backend_for(self.settings.connection.type).adapter_overrides)
+        return DbtRenderer(invocation, self.encoded_manifest, self.fragment.nodes, key_of)
 
     def _top_files(self) -> list[tuple[str, str]]:
         folder = self.settings.folder

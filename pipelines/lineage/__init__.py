@@ -1,0 +1,1 @@
+"""Which columns each column comes from, through dbt, transfers and SQLX."""
