@@ -10,6 +10,7 @@ from pathlib import Path
 from pipelines.branches.resolve import BranchResolver
 from pipelines.config.parser import parse_config
 from pipelines.config.registry import create_engine
+from pipelines.config.variables import with_command_vars
 from pipelines.core.cancellation import Cancellation
 from pipelines.core.config import Config
 from pipelines.core.engine import Engine
@@ -53,9 +54,8 @@ def load_config(
         raise UsageError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise UsageError(f"{file} cannot be read: {error.strerror}.") from None
-    return parse_config(
-        text, file, env or os.environ.get("PIPELINES_ENV") or None, environ, placeholders=placeholders
-    )
+    env = env or os.environ.get("PIPELINES_ENV") or None
+    return with_command_vars(parse_config(text, file, env, environ, placeholders=placeholders))
 
 
 class Workspace:

@@ -27,11 +27,11 @@ def build_schedules(workspace: Workspace) -> list[ScheduleDefinition]:
 
 
 def _request(workspace: Workspace, settings: ScheduleConfig) -> Request:
-    keys = resolve_selection(workspace, [settings.select])
+    selection = resolve_selection(workspace, [settings.select])
     if settings.drift:
-        request = drift_request(workspace.graph, keys)
+        request = drift_request(workspace.graph, selection.keys)
     else:
-        request = build_request(workspace.graph, keys, full_refresh=settings.full_refresh)
+        request = selection.narrow(build_request(workspace.graph, full_refresh=settings.full_refresh))
     if not request.ids:
         raise UsageError(f"'{settings.select}' selects no {'incremental ' * settings.drift}model. Widen it.")
     return request

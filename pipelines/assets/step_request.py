@@ -48,6 +48,9 @@ def step_request(step: RunStep, graph: Graph) -> tuple[Request, frozenset[str]]:
         checks,
         only_outdated,
         _is_set(step, "full_refresh"),
+        excluded=frozenset(
+            id_ for each in step.graph_op_configs() for id_ in each.get("excluded_checks", ())
+        ),
         stopped=failed | skipped,
         elsewhere=ids_of(graph, step.checks_of_other_steps()),
         done=ids_of(graph, step.earlier_successes()),

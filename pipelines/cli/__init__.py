@@ -5,10 +5,11 @@ import pkgutil
 import sys
 import warnings
 from importlib import import_module
+from typing import Any
 
 import click
 
-from pipelines.cli._options import CONFIG_OPTIONS
+from pipelines.cli._options import CONFIG_OPTIONS, one_value_each
 from pipelines.core.cancellation import has_abandoned_work
 from pipelines.core.errors import PipelinesError
 
@@ -26,6 +27,11 @@ class _LazyGroup(click.Group):
         command = import_module(f"{__name__}.{cmd_name}").command
         command.params += [option for option in CONFIG_OPTIONS if option not in command.params]
         return command
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        selects = command and any(option.name == "exclude" for option in command.params)
+        return name, command, one_value_each(rest) if selects else rest
 
 
 @click.group(

@@ -1,8 +1,14 @@
 """Options that several commands share."""
 
 import os
+from collections.abc import Callable, Iterable
+from functools import reduce, wraps
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import click
+
+from pipelines.config.variables import VARS_VARIABLE, environment, spellings
 
 
 def _export(ctx: click.Context, parameter: click.Parameter, value: str | None) -> None:
@@ -21,10 +27,69 @@ CONFIG_OPTIONS = [
     )
 ]
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value and nothing else.")
-select_option = click.option(
-    "--select",
-    "-s",
-    multiple=True,
-    metavar="SELECTION",
-    help="key, key+, +key, +key+, tag:x, or Dagster's selection syntax. May be repeated.",
+
+
+def _export_vars(ctx: click.Context, parameter: click.Parameter, value: str | None) -> None:
+    if value is not None:
+        ctx.with_resource(environment({VARS_VARIABLE: value}))
+
+
+vars_option = click.option(
+    "--vars",
+    metavar="YAML",
+    expose_value=False,
+    callback=_export_vars,
+    help="Replace these vars in every project, as in '{region: eu}'.",
 )
+
+
+class Wanted(NamedTuple):
+    """The options that select, as they were typed."""
+
+    select: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    state: Path | None = None
+
+
+_TAKE_SEVERAL = ("--select", "-s", "--exclude")
+_SELECTING = (
+    click.option(
+        "--select",
+        "-s",
+        multiple=True,
+        metavar="SELECTION",
+        help="Names, keys, dbt's selectors or Dagster's selection syntax, as in orders+ or tag:x.",
+    ),
+    click.option("--exclude", multiple=True, metavar="SELECTION", help="Leave these out."),
+    click.option("--selector", metavar="NAME", help="Select by a definition in a selectors.yml."),
+    click.option(
+        "--state",
+        type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+        envvar=spellings("STATE"),
+        help="An earlier run's artifacts, for state: and result:.",
+    ),
+    vars_option,
+)
+
+
+def selection_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that select, and passes them on as `select`."""
+
+    @wraps(command)
+    def with_selection(
+        select: tuple[str, ...], exclude: tuple[str, ...], selector: str, state: Path | None, **rest: Any
+    ) -> None:
+        named = (f"selector:{selector}",) if selector else ()
+        command(select=Wanted((*select, *named), exclude, state), **rest)
+
+    return reduce(lambda function, option: option(function), reversed(_SELECTING), with_selection)
+
+
+def one_value_each(arguments: Iterable[str]) -> list[str]:
+    """dbt takes `--select a b`, which click needs as `--select a --select b`."""
+    spread: list[str] = []
+    for argument in arguments:
+        if spread[1:] and spread[-2] in _TAKE_SEVERAL and not argument.startswith("-"):
+            spread.append(spread[-2])
+        spread.append(argument)
+    return spread

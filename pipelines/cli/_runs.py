@@ -2,11 +2,13 @@
 
 import sys
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from typing import NoReturn
 
 import click
 
+from pipelines.assets.selection import command_selection
+from pipelines.cli._options import Wanted
 from pipelines.cli._output import print_json, progress, stdout_to_stderr
 from pipelines.cli._signals import cancelled_by_signals
 from pipelines.core.graph import Graph
@@ -16,19 +18,14 @@ from pipelines.execution.progress import problems
 from pipelines.workspace import Workspace
 
 
-def selected_keys(workspace: Workspace, select: Sequence[str]) -> Collection[str] | None:
-    if not select:
-        return None
-    from pipelines.assets.selection import resolve_selection
-
-    return resolve_selection(workspace, select)
+def selected(workspace: Workspace, wanted: Wanted, everything: Request) -> Request:
+    """The part of a request for the whole graph that the options select."""
+    return command_selection(workspace, *wanted).narrow(everything)
 
 
-def run_selection(
-    request_for: Callable[[Graph, Collection[str] | None], Request], select: Sequence[str], as_json: bool
-) -> NoReturn:
+def run_selection(request_for: Callable[[Graph], Request], select: Wanted, as_json: bool) -> NoReturn:
     def run(workspace: Workspace) -> Report:
-        request = request_for(workspace.graph, selected_keys(workspace, select))
+        request = selected(workspace, select, request_for(workspace.graph))
         from pipelines.assets.launch import run_request  # Dagster is slow to import
 
         return run_request(workspace, request)

@@ -1,13 +1,13 @@
 import click
 
-from pipelines.cli._options import json_option, select_option
+from pipelines.cli._options import Wanted, json_option, selection_options
 from pipelines.cli._runs import run_selection
 from pipelines.core.requests import check_request
 
 
 @click.command("check")
-@select_option
+@selection_options
 @json_option
-def command(select: tuple[str, ...], as_json: bool) -> None:
+def command(select: Wanted, as_json: bool) -> None:
     """Run checks and unit tests, and build nothing."""
     run_selection(check_request, select, as_json)

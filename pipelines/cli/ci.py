@@ -11,7 +11,7 @@ from pipelines.branches.names import Owner
 from pipelines.ci.changes import changed_request, commit_of
 from pipelines.ci.reports import Case, cases, junit_xml, markdown_summary
 from pipelines.ci.schemas import ci_owner, drop_schemas, fresh_names, one_run_at_a_time
-from pipelines.cli._options import json_option
+from pipelines.cli._options import json_option, vars_option
 from pipelines.cli._output import progress
 from pipelines.cli._runs import run_and_exit
 from pipelines.core.cancellation import interruptibly
@@ -60,6 +60,7 @@ class _Signals:
 @click.option("--persist", is_flag=True, help="Keep the schemas afterwards.")
 @click.option("--junit", type=_FILE, help="Where to write JUnit XML. Default: .pipelines/ci/junit.xml")
 @click.option("--summary", type=_FILE, help="Where to write Markdown. Default: .pipelines/ci/summary.md")
+@vars_option
 @json_option
 def command(
     changed_since: str | None, persist: bool, junit: Path | None, summary: Path | None, as_json: bool

@@ -2,13 +2,14 @@ import json
 
 import click
 
-from pipelines.cli._options import json_option
+from pipelines.cli._options import json_option, vars_option
 from pipelines.cli._output import format_rows, stdout_to_stderr
 from pipelines.workspace import Workspace
 
 
 @click.command("compile")
 @click.argument("project")
+@vars_option
 @json_option
 def command(project: str, as_json: bool) -> None:
     """Show a project's compiled graph."""

@@ -1,26 +1,29 @@
 import click
 
-from pipelines.cli._options import json_option, select_option
+from pipelines.assets.selection import resolve_selection
+from pipelines.cli._options import Wanted, json_option, selection_options
 from pipelines.cli._output import format_rows, print_json, stdout_to_stderr
-from pipelines.cli._runs import selected_keys
 from pipelines.workspace import Workspace
 
 
 @click.command("ls")
-@select_option
+@selection_options
 @json_option
-def command(select: tuple[str, ...], as_json: bool) -> None:
+def command(select: Wanted, as_json: bool) -> None:
     """List the graph, without contacting any engine."""
     workspace = Workspace.load()
     with stdout_to_stderr():
         graph = workspace.graph
-    keys = selected_keys(workspace, select) or graph.nodes
-    nodes = [node for node in graph.nodes.values() if node.key in keys]
-    names = {node.key: [check.name for check in graph.checks_on[node.key]] for node in nodes}
+        chosen = resolve_selection(workspace, *select)
+    names = {key: [c.name for c in on if c.id in chosen.checks] for key, on in graph.checks_on.items()}
+    # Where only checks are selected, they are shown on their assets.
+    nodes = [node for key, node in graph.nodes.items() if (key in chosen.keys if chosen.keys else names[key])]
     if as_json:
         print_json([{"key": n.key, "kind": n.kind, "deps": n.deps, "checks": names[n.key]} for n in nodes])
         return
     rows = [
         {"key": n.key, "kind": n.kind, "checks": len(names[n.key]), "reads": "\n".join(n.deps)} for n in nodes
     ]
-    click.echo(format_rows(rows) if rows else "No assets. Add a project to pipelines.toml.")
+    click.echo(
+        format_rows(rows) if rows else "No assets." + " Add a project to pipelines.toml." * (not graph.nodes)
+    )

@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
-from pipelines.cli._options import json_option, select_option
+from pipelines.cli._options import Wanted, json_option, selection_options
 from pipelines.cli._output import format_rows, print_json, progress, stdout_to_stderr
-from pipelines.cli._runs import selected_keys
+from pipelines.cli._runs import selected
 from pipelines.core.builder import RunContext
 from pipelines.core.errors import EngineError
 from pipelines.core.graph import Check, Node
@@ -21,14 +21,14 @@ _OLDER_HISTORY = "its history came from older code; `pipelines build --full-refr
 
 
 @click.command("plan")
-@select_option
+@selection_options
 @json_option
-def command(select: tuple[str, ...], as_json: bool) -> None:
+def command(select: Wanted, as_json: bool) -> None:
     """Show what `sync` would build, and why. Writes nothing."""
     workspace = Workspace.load()
     with stdout_to_stderr():
         run = RunContext(workspace, workspace.names(create=False), "plan", progress)
-        request = sync_request(workspace.graph, selected_keys(workspace, select))
+        request = selected(workspace, select, sync_request(workspace.graph))
         planner = Planner(run.names, request)
         observed = Observer(workspace, run.names).observe(planner.selected)
         steps = planner.plan(observed).steps

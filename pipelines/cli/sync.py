@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import click
 
-from pipelines.cli._options import json_option, select_option
-from pipelines.cli._runs import run_and_exit, selected_keys
+from pipelines.cli._options import Wanted, json_option, selection_options
+from pipelines.cli._runs import run_and_exit, selected
 from pipelines.core.cancellation import interruptibly
 from pipelines.core.planner import Plan, Planner
 from pipelines.core.report import Report
@@ -13,16 +15,17 @@ from pipelines.workspace import Workspace
 
 
 @click.command("sync")
-@select_option
+@selection_options
 @json_option
-def command(select: tuple[str, ...], as_json: bool) -> None:
+def command(select: Wanted, as_json: bool) -> None:
     """Build only what is out of date, then exit."""
 
     def sync(workspace: Workspace) -> Report:
         graph = workspace.graph
-        everything = sync_request(graph, selected_keys(workspace, select))
+        everything = selected(workspace, select, sync_request(graph))
         plan = interruptibly(lambda: _plan(workspace, everything), workspace.cancellation())
         request = steps_request([*plan.steps, *plan.waiting, *plan.unverified])
+        request = replace(request, excluded=everything.excluded)
         report = Report()
         if request.ids:  # with nothing to do, there is no run
             from pipelines.assets.launch import run_request

@@ -97,6 +97,7 @@ class Config:
     migrations: Mapping[str, Migration]  # by engine, where its projects may be written for another type
     variables: Mapping[str, bool]  # the environment variables that were read, and whether each is required
     warnings: tuple[str, ...]
+    has_command_vars: bool = False  # the projects' vars include those of `--vars`
 
     @property
     def root(self) -> Path:

@@ -20,7 +20,7 @@ from pipelines.core.graph import (
     Refresh,
     Relation,
 )
-from pipelines.core.naming import production_name
+from pipelines.core.naming import fold_case, production_name
 
 _DBT_SUFFIXES = ("__dbt_tmp", "__dbt_backup")
 
@@ -120,7 +120,7 @@ def _stored_name(config: Config, node: Node, suffix: str = "") -> Relation:
     def stored(part: str, suffix: str = "") -> str:
         text = getattr(table, part)
         if not capabilities.case_sensitive or (capabilities.folds_unquoted_names and part in node.unquoted):
-            text = text.lower()
+            text = fold_case(text)
         if not capabilities.cuts_long_names:
             return text + suffix
         limit = capabilities.max_name_length

@@ -46,8 +46,7 @@ class Names:
         engine, relation = split_key(key)
         node = self.graph.nodes.get(key)
         if node and node.unquoted and self.config.engines[engine].capabilities.folds_unquoted_names:
-            # As bytes, since only ASCII letters are folded.
-            folded = {part: getattr(relation, part).encode().lower().decode() for part in node.unquoted}
+            folded = {part: fold_case(getattr(relation, part)) for part in node.unquoted}
             relation = relation._replace(**folded)
         return production_name(self.config, engine, relation)
 
@@ -57,6 +56,11 @@ class Names:
 
     def state_schema(self, engine: str) -> str:
         return self.schema(engine, STATE_SCHEMA)
+
+
+def fold_case(name: str) -> str:
+    """A name in lower case, as engines make it: they fold only ASCII letters."""
+    return name.encode().lower().decode()
 
 
 def production_name(config: Config, engine: str, relation: Relation) -> Relation:

@@ -49,7 +49,7 @@ class Planner:
         gates = self._checks_before({*graph.steps(assets), *views, *self._prerequisites})
         steps = self.selected | views | gates
         nodes = (step for step in steps | self._prerequisites if isinstance(step, Node))
-        self.scope = steps.union(*(graph.publish_checks.get(node, ()) for node in nodes))
+        self.scope = steps.union(*map(self._publish_checks, nodes))
 
     def plan(self, observed: Observation, *, now: float | None = None, busy: Collection[Step] = ()) -> Plan:
         """Given `now`, a step that failed waits out its backoff. Steps that are `busy` wait too."""
@@ -132,7 +132,7 @@ class Planner:
         """Leaves out a check that needs a step which must follow `node`. It runs after the publish."""
         needs, chosen = self._graph.needs, list[Check]()
         dbt_projects = {node.project} if node.tool == "dbt" else set()  # a process can have only one open
-        for check in self._graph.publish_checks.get(node, ()):
+        for check in self._publish_checks(node):
             if check.id in self._request.elsewhere:
                 continue
             others = [need for need in needs[check] if need is not node and need not in chosen]
@@ -145,8 +145,12 @@ class Planner:
         plan.publish_checks[node] = chosen
         plan.standby.update(chosen)
 
+    def _publish_checks(self, node: Node) -> list[Check]:
+        return [c for c in self._graph.publish_checks.get(node, ()) if c.id not in self._request.excluded]
+
     def _checks_before(self, steps: Collection[Step]) -> set[Check]:
-        return {step for step in reachable(steps, self._graph.needs.__getitem__) if isinstance(step, Check)}
+        before = reachable(steps, self._graph.needs.__getitem__)
+        return {step for step in before if isinstance(step, Check) and step.id not in self._request.excluded}
 
 
 def _is_broken(observed: Observation, step: Step) -> bool:

@@ -17,6 +17,7 @@ class Request:
     only_outdated: bool = False
     full_refresh: bool = False
     with_prerequisites: bool = False  # also what comes before the selection and is missing, failed or edited
+    excluded: frozenset[str] = frozenset()  # ids of checks that are not to run, even to guard a build
     # The rest are ids, for a request that is one part of a Dagster run, or a retry of one.
     stopped: frozenset[str] = frozenset()  # assets that the run failed to build before this part
     elsewhere: frozenset[str] = frozenset()  # checks that another part runs, once it has built their tables
@@ -25,6 +26,20 @@ class Request:
     @property
     def ids(self) -> frozenset[str]:
         return self.assets | self.checks
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What `--select` and `--exclude` came to."""
+
+    keys: frozenset[str]
+    checks: frozenset[str]
+    excluded: frozenset[str] = frozenset()  # as in `Request`
+
+    def narrow(self, request: Request) -> Request:
+        """The selected part of a request for the whole graph."""
+        assets, checks = request.assets & self.keys, request.checks & self.checks
+        return replace(request, assets=assets, checks=checks, excluded=self.excluded)
 
 
 def _checks(graph: Graph, keys: Collection[str], kinds: Collection[CheckKind]) -> frozenset[str]:

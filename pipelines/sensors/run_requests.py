@@ -19,6 +19,7 @@ class BuildConfig(Config):
 
     full_refresh: bool = Field(default=False, description="Build incremental tables from scratch.")
     only_outdated: bool = Field(default=False, description="Skip what is up to date.")
+    excluded_checks: list[str] = Field(default=[], description="KEY:NAME of checks that guard no build.")
 
 
 def asset_key(graph: Graph, key: str) -> AssetKey:
@@ -55,7 +56,9 @@ def steps_by_op(graph: Graph, steps: Collection[Step]) -> dict[str, list[Step]]:
 
 
 def run_config(graph: Graph, request: Request) -> dict[str, Any]:
-    config = {"full_refresh": request.full_refresh, "only_outdated": request.only_outdated}
+    config: dict[str, Any] = {"full_refresh": request.full_refresh, "only_outdated": request.only_outdated}
+    if request.excluded:
+        config["excluded_checks"] = sorted(request.excluded)
     return {"ops": {name: {"config": config} for name in steps_by_op(graph, graph.steps(request.ids))}}
 
 

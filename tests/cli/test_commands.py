@@ -108,9 +108,9 @@ def test_selections(project):
         'key:"db/main/*" and not tag:daily': ["last", "stg"],
         "group:shop and kind:dbt": ["last", "mart", "stg"],
     }.items():
-        assert names(resolve_selection(workspace, [text])) == expected, text
+        assert names(resolve_selection(workspace, [text]).keys) == expected, text
     for text, says in {
-        "mart": "Did you mean 'db/main/mart'",
+        "mrat": "Did you mean 'mart'",
         "tag:dayly": "tag:daily",
         "a and (": "not a sel",
     }.items():

@@ -65,6 +65,7 @@ class ManifestReader:
             **manifest["nodes"],
             **manifest.get("functions", {}),
             **manifest["unit_tests"],
+            **manifest["exposures"],
         }
         self._hasher = CodeHasher(self._resources, manifest["macros"], inputs)
         self.keys = {
@@ -80,7 +81,11 @@ class ManifestReader:
             for id_, props in manifest["sources"].items()
         }
         self.fragment = Fragment(
-            nodes=(*self._backend.adjust_nodes([*map(self._node, self.keys)]), *self._placeholders[:1]),
+            nodes=(
+                *self._backend.adjust_nodes([*map(self._node, self.keys)]),
+                *self._placeholders[:1],
+                *map(self._exposure, manifest["exposures"].values()),
+            ),
             checks=tuple(checks),
             freshness={key: limits for key, limits in freshness.items() if limits},
         )
@@ -158,6 +163,25 @@ class ManifestReader:
                 f"and engine '{self._engine}' can merge only on {merge_key}. Select the key as {merge_key}."
             )
         return node
+
+    def _exposure(self, props: Props) -> Node:
+        """A dashboard or other use of the project, which is shown below what it reads and never built."""
+        facts = (f"{name.title()}: {props[name]}" for name in ("type", "maturity", "url") if props.get(name))
+        about = "\n\n".join(filter(None, [props.get("label"), props.get("description"), *facts]))
+        emails = props["owner"].get("email") or ()
+        owners = (emails,) if isinstance(emails, str) else tuple(emails)
+        return Node(
+            key=make_key(self._engine, Relation(f"{self._project}_exposures", props["name"])),
+            kind="exposure",
+            refresh=Refresh.EXTERNAL,
+            file=self._file(props),
+            tool="dbt",
+            project=self._project,
+            native_id=props["unique_id"],
+            deps=self._reads(props["unique_id"]),
+            has_table=False,
+            docs=Docs(about, tuple(props.get("tags", ())), group="exposures", owners=owners),
+        )
 
     def _checks(self) -> list[Check]:
         checks: dict[str, Check] = {}

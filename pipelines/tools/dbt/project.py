@@ -44,7 +44,7 @@ class _Parsed:
     """What is cached of a parse."""
 
     folders: tuple[Path, ...]
-    digest: str  # of the files in `folders`, and the project's top-level YAML
+    digest: str  # of the files in `folders`, the project's top-level YAML, and its vars
     variables: Mapping[str, str]  # a hash of each environment variable that the project reads
     fragment: Fragment
     keys: Mapping[str, str]  # by dbt's unique id
@@ -80,7 +80,9 @@ def settings_for(config: Config, name: str) -> DbtSettings:
         project.engine in config.migrations,
     )
     # `model_dump` masks secrets, so a new password neither shows here nor costs a parse.
-    identity = fingerprint(project.model_dump(), connection.model_dump(), target, aliases, _own_code())
+    # All values of `--vars` share a folder, as a job may pass a new one each day.
+    keys = project.model_dump(exclude={"vars"} if config.has_command_vars else None)
+    identity = fingerprint(keys, connection.model_dump(), target, aliases, _own_code())
     work_dir = config.cache_dir / "dbt" / f"{name}-{identity}"
     return DbtSettings(project.path, work_dir, connection, project.target_schema, target, project.vars)
 
@@ -156,9 +158,8 @@ class DbtProject(LoadedProject):
 
     def _digest(self, folders: Iterable[Path]) -> str:
         self._stamp = self._take_stamp(folders)  # taken first, so that an edit during the parse is noticed
-        return fingerprint(
-            self._top_files(), [folder.is_dir() and files_digest(folder) for folder in folders]
-        )
+        files = [folder.is_dir() and files_digest(folder) for folder in folders]
+        return fingerprint(self._top_files(), files, self.settings.vars)
 
     def _cached(self) -> _Parsed | None:
         try:

@@ -84,8 +84,15 @@ def decode_manifest(encoded: bytes) -> Manifest:
     return Manifest.from_msgpack(encoded, decoder=extended_mashumuro_decoder)
 
 
+@contextmanager
+def no_project() -> Iterator[None]:
+    """Gives dbt globals of its own, for calls that concern no one project."""
+    with _ACTIVE, swapped_in(project_globals()):
+        yield
+
+
 def manifest_json(manifest: Manifest) -> dict[str, Any]:
-    with _ACTIVE, swapped_in(project_globals()):  # dbt reads its flags here
+    with no_project():  # dbt reads its flags here
         return manifest.writable_manifest().to_dict(omit_none=False, context={"artifact": True})
 
 
