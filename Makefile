@@ -31,6 +31,7 @@ lint: install
 bench: install
 	$(BIN)/uv pip install --python $(BIN)/python --no-python-downloads --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks.freshness
+	$(BIN)/python -m benchmarks.dbt_patches
 	$(BIN)/python -m benchmarks.dataform_compile
 	$(BIN)/python -m benchmarks.transfers
 

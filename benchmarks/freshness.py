@@ -87,7 +87,9 @@ def latency(folder: Path) -> Iterator[Row]:
         sqlx_median = median(singles(server, 30, 0.3))
     bare = bare_seconds(folder / "dbt" / "db.duckdb")
 
-    yield faster("6 dbt models, 10 tests, single events: median", dbt_median, stock_median, "10x")
+    yield faster(
+        "6 dbt models, 10 tests, single events: median", dbt_median, stock_median, "25x, aiming for 30x"
+    )
     yield faster("The same at 10 events a second: p95", p95, stock_p95, "8x")
     yield faster("The same graph in SQLX: median", sqlx_median, stock_median, "15x")
     for name, seconds in (("dbt", dbt_median), ("SQLX", sqlx_median)):

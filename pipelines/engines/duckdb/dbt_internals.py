@@ -18,6 +18,7 @@ from pipelines.engines.duckdb.attached import AttachedWrites
 from pipelines.engines.duckdb.attachments import present_indexes
 from pipelines.engines.duckdb.engine import TABLES_AND_VIEWS, DuckDBEngine
 from pipelines.engines.duckdb.file import shared_file
+from pipelines.engines.duckdb.lookup import look_up
 from pipelines.sql.additions import Addition
 from pipelines.sql.tokens import Token
 from pipelines.tools.dbt.internals.invocation import AdapterOverrides
@@ -78,6 +79,15 @@ class _Cursor(LentCursor):
 
 
 class _Adapter(UncachedRelations):
+    def get_relation(self: Any, database: str, schema: str, identifier: str) -> Any:
+        """Finds a name in any letter case, as DuckDB does."""
+        lent: Any = getattr(self.lent, "connection", None)
+        is_own = lent and schema and identifier and database == self.config.credentials.database
+        found = look_up(lent.driver, database, schema, identifier) if is_own else "unknown"
+        if found == "unknown":
+            return super().get_relation(database, schema, identifier)
+        return None if found == "absent" else self._listed(database, schema, identifier, found)
+
     def find_relations(self, database: str, schema: str, identifier: str) -> tuple[str, Any]:
         wanted = " AND ".join(
             f"lower({column}) = lower('{escaped}')"

@@ -13,11 +13,13 @@ from pipelines.core.errors import EngineError
 from pipelines.core.graph import Relation
 from pipelines.engines.duckdb.claims import FileClaims
 from pipelines.engines.duckdb.file import FileVersion, shared_file
+from pipelines.engines.duckdb.lookup import look_up
 from pipelines.engines.duckdb.records import DuckDBRecords
 from pipelines.engines.duckdb.settings import DuckDBSettings
 from pipelines.engines.duckdb.signals import DuckDBSignals
 
 _MOST_NAMES_IN_A_FILTER = 100
+_MOST_NAMES_TO_LOOK_UP = 4  # one by one; for more, listing the catalog is quicker
 TABLES_AND_VIEWS = """
     SELECT database_name, schema_name, table_name AS name, 'table' AS kind FROM duckdb_tables() UNION ALL
     SELECT database_name, schema_name, view_name, 'view' FROM duckdb_views() WHERE NOT internal
@@ -141,6 +143,12 @@ class DuckDBEngine(Engine[DuckDBSettings]):
         )
 
     def kinds(self, relations: Collection[Relation]) -> dict[Relation, str]:
+        if 0 < len(relations) <= _MOST_NAMES_TO_LOOK_UP and self._file.path.exists():
+            with self.session() as cursor:
+                own = self.settings.default_database
+                known = {each: look_up(cursor, own, each.schema, each.name) for each in relations}
+            if "unknown" not in known.values():
+                return {relation: kind for relation, kind in known.items() if kind != "absent"}
         rows = self._catalog({relation.schema for relation in relations}, {r.name for r in relations})
         found = {(row["schema_name"].lower(), row["name"].lower()): row["kind"] for row in rows}
         return {

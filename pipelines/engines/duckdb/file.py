@@ -38,6 +38,7 @@ _CANCELLED_WAIT_SECONDS = 0.5  # a cancelled run may still have records to write
 # Outside programs cannot say that they are waiting, so a long hold leaves gaps for their retries.
 _LONGEST_HOLD_SECONDS = 1.0
 _GAP_SECONDS = 0.06
+_LONG_WAIT_SECONDS = 0.1
 _duckdb_connect = duckdb.connect
 
 
@@ -152,6 +153,7 @@ class SharedFile:
     def _open(self, timeout: float) -> duckdb.DuckDBPyConnection:
         deadline, warn_at = time.monotonic() + timeout, time.monotonic() + _SILENT_WAIT_SECONDS
         cancel_at = time.monotonic() + _CANCELLED_WAIT_SECONDS
+        gap_at = time.monotonic() + _LONG_WAIT_SECONDS
 
         def gives_up() -> bool:
             return is_cancelled() and time.monotonic() > cancel_at
@@ -167,6 +169,10 @@ class SharedFile:
                 timeout=timeout, poll_interval=_RETRY_SECONDS, cancel_check=gives_up
             ):
                 while time.monotonic() < deadline and not gives_up():
+                    # Outside readers have waited for another process's commits too, and retry more slowly.
+                    if time.monotonic() > gap_at and self._log_size() > _MARKER_LOG_BYTES and self._is_free():
+                        time.sleep(_GAP_SECONDS)
+                        gap_at = deadline
                     if database := self._try_to_open():
                         self._opened_at = time.monotonic()
                         return database

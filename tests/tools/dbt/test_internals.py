@@ -24,7 +24,6 @@ from dbt.parser.manifest import ManifestLoader
 from dbt.task.build import BuildTask
 from dbt.task.run import MicrobatchModelRunner
 from dbt.version import __version__
-from dbt_common.behavior_flags import BehaviorFlagRendered
 from dbt_common.clients import jinja
 from jinja2 import Environment
 from packaging.requirements import Requirement
@@ -50,7 +49,7 @@ def test_the_private_apis_are_where_we_expect():
     assert "self.write_manifest_for_partial_parse()" in inspect.getsource(ManifestLoader)
     assert "write_file(" in inspect.getsource(ParsedNode.write_node)
     assert parameters(BaseAdapter.list_relations) == ["self", "database", "schema"]
-    assert "self._default_source()" in inspect.getsource(BehaviorFlagRendered)
+    assert "self.namespace = self._build_namespace()" in inspect.getsource(ManifestContext)
     assert parameters(Profile._credentials_from_profile) == ["profile", "profile_name", "target_name"]
     assert parameters(BuildTask.safe_run_hooks) == ["self", "adapter", "hook_type", "extra_context"]
     assert parameters(BuildTask.create_schemas) == ["self", "adapter", "required_schemas"]

@@ -13,7 +13,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from inspect import getattr_static
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import dbt.contracts.graph.nodes
@@ -22,25 +21,19 @@ import sqlparse.engine.grouping
 from dbt import deprecations, flags, mp_context, plugins, selected_resources, tracking
 from dbt.adapters.base import impl
 from dbt.adapters.factory import FACTORY
-from dbt.context.configured import ConfiguredContext
-from dbt.context.macros import MacroNamespace
-from dbt.context.manifest import ManifestContext
 from dbt.parser.manifest import ManifestLoader
 from dbt_common import invocation, ui
-from dbt_common.behavior_flags import BehaviorFlagRendered
 from dbt_common.clients import jinja
 from dbt_common.clients.system import write_file
 from dbt_common.events import event_manager_client, functions
 
 from pipelines.core.errors import UsageError
 from pipelines.core.secrets import has_secret, redact
+from pipelines.tools.dbt.internals.speedups import speedups
 
 Globals = dict[tuple[Any, str], Any]  # values, by their module, class or object, and attribute name
 
-_MOST_TEMPLATES = 20_000
 _stock_write_parse = ManifestLoader.write_manifest_for_partial_parse
-_stock_compile = jinja.MacroFuzzEnvironment.compile
-_stock_to_dict = ManifestContext.to_dict
 # What dbt itself assigns while it sets up a command.
 _ASSIGNED_BY_DBT = {
     plugins: ["PLUGIN_MANAGER"],
@@ -91,11 +84,7 @@ def project_globals(sql_folder: Path | None = None) -> Globals:
         (dbt.parser.read_files, "load_file_contents"): _read_without_bom,
         (ManifestLoader, "write_manifest_for_partial_parse"): _write_parse_without_secrets,
         (dbt.contracts.graph.nodes, "write_file"): partial(_write_sql, sql_folder),
-        # The rest are for speed.
-        (jinja.MacroFuzzEnvironment, "compile"): _caching_compile(),
-        (ManifestContext, "to_dict"): _context_with_macros,
-        # dbt would inspect the whole stack to find this label, once for each behaviour flag.
-        (BehaviorFlagRendered, "_default_source"): staticmethod(lambda: "dbt.adapters.base.impl"),
+        **{target: value for patch in speedups().values() for target, value in patch.items()},
     }
 
 
@@ -114,31 +103,6 @@ def _write_parse_without_secrets(self: ManifestLoader) -> None:
     read = [*self.manifest.env_vars.values(), *config.project_env_vars.values(), str(config.cli_vars or "")]
     if not has_secret(read):
         _stock_write_parse(self)
-
-
-def _caching_compile() -> object:
-    """dbt would compile a model's template again at every run."""
-    compiled: dict[tuple[type, str], CodeType] = {}
-
-    def compile_once(self: jinja.MacroFuzzEnvironment, source: Any, *arguments: Any, **options: Any) -> Any:
-        if arguments or options or not isinstance(source, str):
-            return _stock_compile(self, source, *arguments, **options)
-        if len(compiled) > _MOST_TEMPLATES:
-            compiled.clear()
-        key = type(self), source
-        return compiled.get(key) or compiled.setdefault(key, _stock_compile(self, source))
-
-    return compile_once
-
-
-def _context_with_macros(self: ManifestContext) -> dict[str, Any]:
-    """dbt would look up each of some 500 macros in five scopes, for every node."""
-    if type(self.namespace) is not MacroNamespace:
-        return _stock_to_dict(self)
-    context = ConfiguredContext.to_dict(self)
-    for scope in reversed(list(self.namespace._search_order())):
-        context.update(scope)
-    return context
 
 
 def _write_sql(folder: Path | None, path: str, contents: str = "") -> bool:

@@ -208,7 +208,7 @@ class NodeRunner:
             with engine.session():
                 header = generate_query_header_context(invocation.config, manifest)
                 self.adapter.connections.set_query_header(header)
-                self._prepare_schemas(unique_ids)
+                self._prepare_schemas(unique_ids, engine)
                 self._run_hooks(RunHookType.Start, {})
             yield
             if self.has_end_hooks:
@@ -226,14 +226,18 @@ class NodeRunner:
         except DbtBaseException as error:
             raise EngineError(without_colours(error)) from None
 
-    def _prepare_schemas(self, unique_ids: Collection[str]) -> None:
+    def _prepare_schemas(self, unique_ids: Collection[str], engine: Engine) -> None:
         nodes = [self.nodes[unique_id] for unique_id in unique_ids]
         stored = [node for node in nodes if node.is_relational or node.resource_type == "function"]
         per_schema = {(node.database, node.schema): node for node in stored}.values()
         relations = (self.adapter.Relation.create_from(self._task.config, node) for node in per_schema)
         schemas = {relation.without_identifier() for relation in relations}
-        with self._connection():
-            self._task.create_schemas(self.adapter, schemas)
+        # Where dbt borrows our connection, this spares it opening one of its own.
+        existing = engine.schemas() if engine.capabilities.transactions else ()
+        database = self.invocation.config.credentials.database
+        if new := {each for each in schemas if each.database != database or each.schema not in existing}:
+            with self._connection():
+                self._task.create_schemas(self.adapter, new)
         with self._connection():
             # An adapter may learn from the nodes which views are dropped when a table is replaced.
             self.adapter.set_relations_cache(per_schema, clear=True, required_schemas=schemas)
@@ -276,7 +280,7 @@ class NodeRunner:
             )
 
     def _copy_of(self, unique_id: str, full_refresh: bool) -> Any:
-        node = deepcopy(self.nodes[unique_id])
+        node = pickle.loads(pickle.dumps(self.nodes[unique_id]))  # far quicker than `deepcopy`
         if hasattr(node.config, "full_refresh") and node.config.full_refresh is None:
             node.config.full_refresh = full_refresh
         return node

@@ -13,9 +13,12 @@ class UncachedRelations:
     def get_relation(self: Any, database: str, schema: str, identifier: str) -> Any:
         sql, parameters = self.find_relations(database, schema, identifier)
         _, cursor = self.connections.add_query(sql, auto_begin=False, bindings=parameters)
-        quoted = dict.fromkeys(("database", "schema", "identifier"), True)
-        found = [self.Relation.create(database, *row, quote_policy=quoted) for row in cursor.fetchall()]
+        found = [self._listed(database, *row) for row in cursor.fetchall()]
         return next(iter(self._make_match(found, database, schema, identifier)), None)
+
+    def _listed(self: Any, database: str, schema: str, identifier: str, kind: str) -> Any:
+        quoted = dict.fromkeys(("database", "schema", "identifier"), True)
+        return self.Relation.create(database, schema, identifier, kind, quote_policy=quoted)
 
     def list_relations(self: Any, database: str | None, schema: str) -> Any:
         return self.list_relations_without_caching(self.Relation.create(database=database, schema=schema))

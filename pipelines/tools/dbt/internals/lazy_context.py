@@ -1,0 +1,87 @@
+"""Jinja contexts whose macros are set up when they are first read.
+
+dbt makes several contexts for each node, and would wrap every macro of every package for each of them.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+from dbt.clients.jinja import MacroGenerator
+from dbt.context.configured import ConfiguredContext
+from dbt.context.macros import MacroNamespace
+from dbt.context.manifest import ManifestContext
+from dbt.contracts.graph.nodes import Macro
+from dbt_common.clients import jinja
+
+_stock_to_dict = ManifestContext.to_dict
+
+
+class _Scope(dict[str, Any]):
+    """A dict that replaces a `Macro` with its callable when it is read."""
+
+    _bind: Callable[[Macro], MacroGenerator]
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        if type(value) is Macro:
+            value = self[name] = self._bind(value)
+        return value
+
+    def __iter__(self) -> Iterator[str]:  # without this, `dict(scope)` and `**scope` skip `__getitem__`
+        return super().__iter__()
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self)
+
+    get, items, values = Mapping.get, Mapping.items, Mapping.values  # type: ignore[assignment]
+    pop, setdefault = MutableMapping.pop, MutableMapping.setdefault
+    _MutableMapping__marker = MutableMapping._MutableMapping__marker  # type: ignore[attr-defined]
+
+
+def _scope(bind: Callable[[Macro], MacroGenerator], *contents: Mapping[str, Any]) -> _Scope:
+    scope = _Scope()
+    scope._bind = bind
+    for each in contents:
+        scope.update(each)
+    return scope
+
+
+class _Namespace(MacroNamespace):
+    def get_from_package(self, package_name: str | None, name: str) -> MacroGenerator | None:
+        """dbt would raise an error that is slow to make, and that its only caller takes for None."""
+        is_known = package_name in (None, "dbt") or package_name in self.packages
+        return super().get_from_package(package_name, name) if is_known else None
+
+
+def _build_namespace(self: ManifestContext) -> MacroNamespace:
+    builder, macros = self._get_namespace_builder(), self.manifest.get_macros_by_package()
+    internal = builder.internal_package_names_order  # the first of these wins
+    own = {package: found for package, found in macros.items() if found and package not in internal}
+
+    def bind(macro: Macro) -> MacroGenerator:
+        return MacroGenerator(macro, context, builder.node, builder.thread_ctx)
+
+    self._ctx = context = _scope(bind, self._ctx)
+    return _Namespace(
+        global_namespace=_scope(bind, own.get(builder.root_package, {})),
+        local_namespace=_scope(bind, own.get(builder.search_package, {})),
+        global_project_namespace=_scope(bind, *(macros.get(package, {}) for package in reversed(internal))),
+        packages={package: _scope(bind, found) for package, found in own.items()},
+    )
+
+
+def _to_dict(self: ManifestContext) -> dict[str, Any]:
+    if not (isinstance(self.namespace, _Namespace)):
+        return _stock_to_dict(self)
+    context = ConfiguredContext.to_dict(self)
+    for scope in reversed(list(self.namespace._search_order())):
+        context.update(dict.items(scope))  # type: ignore[misc]
+    return context
+
+
+PATCHES = {
+    (ManifestContext, "_build_namespace"): _build_namespace,
+    (ManifestContext, "to_dict"): _to_dict,
+    # Jinja's own would copy the context, and so read all of it. dbt does the same for its text templates.
+    (jinja.NativeSandboxTemplate, "new_context"): jinja.MacroFuzzTemplate.new_context,
+}

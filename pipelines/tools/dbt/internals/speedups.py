@@ -1,0 +1,68 @@
+"""The patches of dbt that only save time. `python -m benchmarks.dbt_patches` measures each."""
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
+from types import CodeType
+from typing import Any
+
+import agate
+from dbt_common.clients import agate_helper, jinja
+from dbt_common.events.base_types import BaseEvent
+
+from pipelines.tools.dbt.internals import lazy_context
+
+_MOST_TEMPLATES = 20_000
+_stock_compile = jinja.MacroFuzzEnvironment.compile
+_stock_type_tester = lru_cache(256)(agate_helper.build_type_tester)
+_stock_init_event = BaseEvent.__init__
+_stock_get, _stock_set = BaseEvent.__getattr__, BaseEvent.__setattr__
+
+
+def speedups() -> dict[str, dict[tuple[Any, str], Any]]:
+    """The globals that each replaces."""
+    return {
+        "Macros are set up when they are read": lazy_context.PATCHES,
+        "A template is compiled once": {(jinja.MacroFuzzEnvironment, "compile"): _caching_compile()},
+        "A log event is encoded when it is read": {
+            (BaseEvent, "__init__"): _init_event,
+            (BaseEvent, "__getattr__"): _after_encoding(_stock_get),
+            (BaseEvent, "__setattr__"): _after_encoding(_stock_set),
+        },
+        "Query results share their date parsers": {
+            (agate_helper, "build_type_tester"): _type_tester,
+            (agate_helper, "empty_table"): partial(agate.Table, (), column_types=()),
+        },
+    }
+
+
+def _caching_compile() -> object:
+    """dbt would compile a model's template again at every run."""
+    compiled: dict[tuple[type, str], CodeType] = {}
+
+    def compile_once(self: jinja.MacroFuzzEnvironment, source: Any, *arguments: Any, **options: Any) -> Any:
+        if arguments or options or not isinstance(source, str):
+            return _stock_compile(self, source, *arguments, **options)
+        if len(compiled) > _MOST_TEMPLATES:
+            compiled.clear()
+        key = type(self), source
+        return compiled.get(key) or compiled.setdefault(key, _stock_compile(self, source))
+
+    return compile_once
+
+
+def _init_event(self: BaseEvent, *arguments: Any, **fields: Any) -> None:
+    """dbt would encode several events for each statement, and few are ever shown."""
+    vars(self)["_unencoded"] = arguments, fields
+
+
+def _after_encoding(method: Callable[..., Any]) -> Callable[..., Any]:
+    def encode_first(self: BaseEvent, *given: Any) -> Any:
+        if unencoded := vars(self).pop("_unencoded", None):
+            _stock_init_event(self, *unencoded[0], **unencoded[1])
+        return method(self, *given)
+
+    return encode_first
+
+
+def _type_tester(text_columns: Iterable[str], string_null_values: Iterable[str] = ("null", "")) -> Any:
+    return _stock_type_tester(frozenset(text_columns), tuple(string_null_values))
