@@ -18,6 +18,7 @@ for variable in [
 os.environ.pop("PIPELINES_CONFIG", None)
 os.environ.pop("PIPELINES_BRANCH", None)
 os.environ.pop("PIPELINES_OWNER", None)
+os.environ.pop("PIPELINES_DEFER", None)
 os.environ.pop("DAGSTER_HOME", None)
 os.environ.update(DO_NOT_TRACK="1", DAGSTER_DISABLE_TELEMETRY="1")
 

@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+from pipelines.branches.deferral import deferral_for, differing_from_production
 from pipelines.branches.git import current_branch, in_ci
 from pipelines.branches.identity import origin_of, owner_of
 from pipelines.branches.names import Owner, production_schemas
@@ -39,6 +40,8 @@ class BranchResolver:
             if was_valid_for == valid_for and (created or not create) and time.monotonic() < expires:
                 return names
         names = branch_names(self._workspace, owner, create=create)
+        if config.defer:
+            names = deferral_for(self._workspace, differing_from_production(self._workspace)).apply(names)
         billed = any(engine.capabilities.billed for engine in config.engines.values())
         seconds = _RECHECK_BILLED_SECONDS if billed else _RECHECK_SECONDS
         self._known = names, valid_for, create, time.monotonic() + seconds

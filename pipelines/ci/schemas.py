@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 from filelock import FileLock, Timeout
 
 from pipelines.branches import cleaning
+from pipelines.branches.deferral import Deferral
 from pipelines.branches.git import current_branch
 from pipelines.branches.identity import owner_of
 from pipelines.branches.names import Owner
@@ -15,7 +15,6 @@ from pipelines.core.config import Config
 from pipelines.core.errors import UsageError
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.naming import Names
-from pipelines.core.requests import Request, build_request
 from pipelines.workspace import Workspace
 
 
@@ -46,11 +45,10 @@ def one_run_at_a_time(config: Config, owner: Owner, log: Callable[[str], None]) 
         lock.release()
 
 
-def fresh_names(workspace: Workspace, owner: Owner, request: Request) -> Names:
-    """Empty schemas for what `request` builds. All else is read from production."""
+def fresh_names(workspace: Workspace, owner: Owner, deferral: Deferral) -> Names:
+    """Empty schemas for all that is not deferred."""
     drop_schemas(workspace, owner)  # an earlier run may have kept them, or been killed
-    names = branch_names(workspace, owner, create=True)
-    return replace(names, deferred=build_request(workspace.graph).assets - request.assets)
+    return deferral.apply(branch_names(workspace, owner, create=True))
 
 
 def drop_schemas(workspace: Workspace, owner: Owner) -> int:

@@ -26,6 +26,20 @@ CONFIG_OPTIONS = [
         ("--env", "NAME", "The [env.NAME] overlay to apply."),
     )
 ]
+
+
+def _export_defer(ctx: click.Context, parameter: click.Parameter, value: bool | None) -> None:
+    if value is not None:
+        os.environ["PIPELINES_DEFER"] = str(value).lower()
+
+
+defer_option = click.option(
+    "--defer/--no-defer",
+    default=None,
+    expose_value=False,
+    callback=_export_defer,
+    help="On a branch, take only what differs from production, and read the rest there.",
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value and nothing else.")
 
 

@@ -14,6 +14,7 @@ from pipelines.cli._signals import cancelled_by_signals
 from pipelines.core.graph import Graph
 from pipelines.core.report import Report
 from pipelines.core.requests import Request
+from pipelines.execution.executor import names_for
 from pipelines.execution.progress import problems
 from pipelines.workspace import Workspace
 
@@ -26,9 +27,12 @@ def selected(workspace: Workspace, wanted: Wanted, everything: Request) -> Reque
 def run_selection(request_for: Callable[[Graph], Request], select: Wanted, as_json: bool) -> NoReturn:
     def run(workspace: Workspace) -> Report:
         request = selected(workspace, select, request_for(workspace.graph))
+        deferred = names_for(workspace, request)[0].deferred if workspace.config.defer else frozenset()
         from pipelines.assets.launch import run_request  # Dagster is slow to import
 
-        return run_request(workspace, request)
+        report = run_request(workspace, request.without(deferred))
+        report.unchanged += sorted(request.assets & deferred)
+        return report
 
     run_and_exit(run, as_json)
 

@@ -2,7 +2,7 @@ from functools import partial
 
 import click
 
-from pipelines.cli._options import Wanted, json_option, selection_options
+from pipelines.cli._options import Wanted, defer_option, json_option, selection_options
 from pipelines.cli._runs import run_selection
 from pipelines.core.requests import build_request
 
@@ -10,6 +10,7 @@ from pipelines.core.requests import build_request
 @click.command("build")
 @selection_options
 @click.option("--full-refresh", is_flag=True, help="Build incremental tables from scratch.")
+@defer_option
 @json_option
 def command(select: Wanted, full_refresh: bool, as_json: bool) -> None:
     """Build the selection and run its checks."""

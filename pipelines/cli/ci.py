@@ -7,8 +7,9 @@ from pathlib import Path
 
 import click
 
+from pipelines.branches.deferral import Deferral, deferral_for, differing_from_production
 from pipelines.branches.names import Owner
-from pipelines.ci.changes import changed_request, commit_of
+from pipelines.ci.changes import commit_of, deferral_since
 from pipelines.ci.reports import Case, cases, junit_xml, markdown_summary
 from pipelines.ci.schemas import ci_owner, drop_schemas, fresh_names, one_run_at_a_time
 from pipelines.cli._options import json_option, vars_option
@@ -57,15 +58,23 @@ class _Signals:
 
 @click.command("ci")
 @click.option("--changed-since", metavar="REF", help="Build only what differs from REF, and its descendants.")
+@click.option("--defer", is_flag=True, help="Build only what differs from production, and its descendants.")
 @click.option("--persist", is_flag=True, help="Keep the schemas afterwards.")
 @click.option("--junit", type=_FILE, help="Where to write JUnit XML. Default: .pipelines/ci/junit.xml")
 @click.option("--summary", type=_FILE, help="Where to write Markdown. Default: .pipelines/ci/summary.md")
 @vars_option
 @json_option
 def command(
-    changed_since: str | None, persist: bool, junit: Path | None, summary: Path | None, as_json: bool
+    changed_since: str | None,
+    defer: bool,
+    persist: bool,
+    junit: Path | None,
+    summary: Path | None,
+    as_json: bool,
 ) -> None:
     """Build and check this branch in schemas of its own, then drop them."""
+    if defer and changed_since is not None:
+        raise UsageError("--defer and --changed-since each say what to compare with. Pass one of them.")
 
     def run(workspace: Workspace) -> Report:
         config = workspace.config
@@ -77,11 +86,14 @@ def command(
         with one_run_at_a_time(config, owner, progress), signals.handled():
             try:
                 graph = workspace.graph
-                request = changed_request(workspace, commit, progress) if commit else build_request(graph)
+                deferral = deferral_since(workspace, commit, progress) if commit else Deferral()
+                if defer:
+                    deferral = deferral_for(workspace, differing_from_production(workspace))
+                request = build_request(graph).without(deferral.deferred)
                 if request.ids:
                     made = True
                     names = interruptibly(
-                        lambda: fresh_names(workspace, owner, request), workspace.cancellation()
+                        lambda: fresh_names(workspace, owner, deferral), workspace.cancellation()
                     )
                     printer = Progress(progress, Listener())
                     with printer.reminding():

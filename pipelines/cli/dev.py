@@ -1,5 +1,6 @@
 import click
 
+from pipelines.cli._options import defer_option
 from pipelines.cli._output import timed_progress
 from pipelines.workspace import Workspace
 
@@ -14,6 +15,7 @@ from pipelines.workspace import Workspace
     type=click.IntRange(1),
     help="Successful automatic runs that the local instance keeps. An instance in DAGSTER_HOME keeps all.",
 )
+@defer_option
 def command(port: int, open_browser: bool, keep_runs: int) -> None:
     """Run the Dagster UI, the daemon and the fast rebuild path, until Ctrl-C."""
     workspace = Workspace.load()

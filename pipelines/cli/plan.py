@@ -4,13 +4,13 @@ from typing import Any
 
 import click
 
-from pipelines.cli._options import Wanted, json_option, selection_options
+from pipelines.cli._options import Wanted, defer_option, json_option, selection_options
 from pipelines.cli._output import format_rows, print_json, progress, stdout_to_stderr
 from pipelines.cli._runs import selected
 from pipelines.core.builder import RunContext
 from pipelines.core.errors import EngineError
 from pipelines.core.graph import Check, Node
-from pipelines.core.observation import Observation, Reason
+from pipelines.core.observation import Cause, Observation, Reason
 from pipelines.core.planner import Planner
 from pipelines.core.requests import sync_request
 from pipelines.execution.builders import StepGroup
@@ -18,10 +18,12 @@ from pipelines.state.observer import Observer
 from pipelines.workspace import Workspace
 
 _OLDER_HISTORY = "its history came from older code; `pipelines build --full-refresh` replaces it"
+_STARTS_OVER = (Cause.MISSING, Cause.NEVER_BUILT, Cause.CODE_CHANGED)
 
 
 @click.command("plan")
 @selection_options
+@defer_option
 @json_option
 def command(select: Wanted, as_json: bool) -> None:
     """Show what `sync` would build, and why. Writes nothing."""
@@ -47,6 +49,8 @@ def command(select: Wanted, as_json: bool) -> None:
             click.echo(f"`sync` would build {len(build)} assets and run {len(checks)} checks.")
         elif not errors:
             click.echo("Everything is up to date.")
+        if deferred := request.assets & run.names.deferred:
+            click.echo(f"{len(deferred)} assets are the same as production's, and are read there.")
         for check in checks:
             if observed.record(check).failures:
                 click.echo(f"Failing: {check.id}")
@@ -60,6 +64,8 @@ def command(select: Wanted, as_json: bool) -> None:
 def _entry(run: RunContext, observed: Observation, node: Node, reason: Reason) -> dict[str, Any]:
     entry: dict[str, Any] = {"key": node.key, "reason": str(reason)}
     before = observed.graph.with_needs([node])
+    if node.key in run.names.cloned and reason.cause in _STARTS_OVER:
+        entry["reason"] += "; it starts from a copy of production's table, if there is one"
     if failing := [step for step in before if isinstance(step, Check) and observed.record(step).failures]:
         entry["reason"] += f"; it is held back until {failing[0].id} passes"
     if run.workspace.config.engines[node.engine].capabilities.billed:

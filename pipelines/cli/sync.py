@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import click
 
-from pipelines.cli._options import Wanted, json_option, selection_options
+from pipelines.cli._options import Wanted, defer_option, json_option, selection_options
 from pipelines.cli._runs import run_and_exit, selected
 from pipelines.core.cancellation import interruptibly
 from pipelines.core.planner import Plan, Planner
@@ -16,6 +16,7 @@ from pipelines.workspace import Workspace
 
 @click.command("sync")
 @selection_options
+@defer_option
 @json_option
 def command(select: Wanted, as_json: bool) -> None:
     """Build only what is out of date, then exit."""

@@ -2,6 +2,7 @@ import os
 
 import click
 
+from pipelines.cli._options import defer_option
 from pipelines.cli._output import timed_progress
 from pipelines.core.errors import UsageError
 from pipelines.workspace import Workspace
@@ -10,6 +11,7 @@ from pipelines.workspace import Workspace
 @click.command("worker")
 @click.option("--location", default="pipelines", show_default=True, help="The code location that it serves.")
 @click.option("--processes", default=4, show_default=True, type=click.IntRange(1), help="Most runs at once.")
+@defer_option
 def command(location: str, processes: int) -> None:
     """Run the fast rebuild path beside a Dagster deployment."""
     if not os.environ.get("DAGSTER_HOME"):

@@ -36,6 +36,7 @@ class _Overlay(Section):
     streams: Tables = {}
     transfers: Tables = {}
     schedules: Tables = {}
+    defer: bool | None = None
 
 
 class _Document(_Overlay):
@@ -100,6 +101,7 @@ class _Parser:
         layers = (overlay, document, *overlays.values())
         definitions = {name: [layer.engines.get(name, {}) for layer in layers] for name in engines}
         self.origins = {name: found for name in engines if (found := _origin(definitions[name]))}
+        in_production = overlays.get("prod", _Overlay()).projects
         return Config(
             file=self.file,
             env=env,
@@ -115,6 +117,13 @@ class _Parser:
                 for name, where, table in entries("schedules")
             },
             protected_branches=document.protected_branches,
+            defer=self.defer(overlay, document),
+            production_targets={
+                name: str(
+                    {**document.projects.get(name, {}), **in_production.get(name, {})}.get("target") or "prod"
+                )
+                for name in {**document.projects, **overlay.projects}
+            },
             database_aliases={
                 name: _declared_databases(definitions[name])
                 for name, engine in engines.items()
@@ -124,6 +133,13 @@ class _Parser:
             variables=self.variables,
             warnings=tuple(self.warnings),
         )
+
+    def defer(self, *layers: _Overlay) -> bool:
+        """The first that is set of PIPELINES_DEFER, which --defer sets, and the layers' `defer` keys."""
+        given = self.validate(
+            _Overlay, {"defer": self.environ.get("PIPELINES_DEFER") or None}, "PIPELINES_DEFER"
+        )
+        return next((layer.defer for layer in (given, *layers) if layer.defer is not None), False)
 
     def without_leftovers(self, table: dict[str, Any], where: str) -> dict[str, Any]:
         """Drops, with a warning, the keys that remain from an engine's former type."""

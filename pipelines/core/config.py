@@ -92,6 +92,8 @@ class Config:
     transfers: Mapping[str, TransferConfig]
     schedules: Mapping[str, ScheduleConfig]
     protected_branches: tuple[str, ...]
+    defer: bool  # a branch builds only what differs from production
+    production_targets: Mapping[str, str]  # by project, dbt's `target.name` under --env prod
     # For a local engine, the default databases that it has in other environments.
     database_aliases: Mapping[str, frozenset[str]]
     migrations: Mapping[str, Migration]  # by engine, where its projects may be written for another type

@@ -240,6 +240,11 @@ class Engine(ABC, Generic[Settings]):
         if kind := self.kind(relation):
             self.execute(f"DROP {kind.replace('_', ' ').upper()} IF EXISTS {self.render(relation)}")
 
+    def clone(self, source: Relation, copy: Relation) -> None:
+        """Makes or replaces `copy` with the rows of `source`, sharing their storage where the engine can."""
+        self.drop(copy)
+        self.execute(f"CREATE TABLE {self.render(copy)} AS SELECT * FROM {self.render(source)}")
+
     def row_count(self, relation: Relation) -> int | None:
         """A table's size, or None where counting is not worth its cost."""
         return self.query(f"SELECT count(*) AS n FROM {self.render(relation)}")[0]["n"]

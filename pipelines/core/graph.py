@@ -72,6 +72,7 @@ class Definition:
     native_id: str = ""  # the tool's own name for it
     gates: tuple[str, ...] = ()  # ids of the checks that must pass first
     code_hash: str = ""  # of all the code that decides its result
+    production_hash: str = ""  # `code_hash` as production would compute it, if it reads the target's name
     docs: Docs = field(default_factory=Docs)
     state_engine: str = ""  # the engine that keeps its record, if its key names no table
     runs_with: tuple[str, ...] = ()  # ids of the steps that one function runs together with it
@@ -123,6 +124,11 @@ class Node(Definition):
     @property
     def incremental(self) -> bool:
         return self.kind == "incremental"
+
+    @property
+    def keeps_history(self) -> bool:
+        """Whether a build adds to the rows that its table has."""
+        return self.has_table and self.kind in ("incremental", "snapshot")
 
     @property
     def appends(self) -> bool:
@@ -292,6 +298,12 @@ class Graph:
     def hash(self) -> str:
         """Differs between two graphs that could be planned differently."""
         return fingerprint({step.id: (step.code_hash, step.reads, step.gates) for step in self.needs})
+
+    def source_code(self, step: Step) -> str:
+        """A hash of where the files are that `step` reads as sources. Empty if it reads none."""
+        sources = (self.nodes[key] for key in sorted(step.reads))
+        hashes = [node.code_hash for node in sources if node.external and node.code_hash]
+        return fingerprint(hashes) if hashes else ""
 
     def steps(self, ids: Iterable[str]) -> frozenset[Step]:
         """The steps with these asset keys and check ids, which may have come from an older graph."""

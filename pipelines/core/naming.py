@@ -26,8 +26,10 @@ class Names:
     graph: Graph
     # The schemas that stand in for production's. Empty where names are plain.
     schemas: Mapping[SchemaId, str] = field(default_factory=dict)
-    # Assets that this run reads from production and never builds.
+    # The assets that this run reads from production and never builds, and the checks that it leaves there.
     deferred: frozenset[str] = frozenset()
+    # The incrementals and snapshots that start from a copy of production's table.
+    cloned: frozenset[str] = frozenset()
     # Assets that are built somewhere else for once, as `diff --rebuild` does.
     redirected: Mapping[str, Relation] = field(default_factory=dict)
 

@@ -55,6 +55,7 @@ class Observation:
     invalidated: set[str] = field(default_factory=set)  # views whose table this run has replaced
     unverified: set[str] = field(default_factory=set)  # transfers whose records lack a signal to compare
     before_upgrade: dict[Step, Record] = field(default_factory=dict)  # as stored, if in an older form
+    deferred: frozenset[str] = frozenset()  # as in `Names`
 
     def record(self, step: Step) -> Record:
         return self.records.get(step, _NO_RECORD)
@@ -75,7 +76,10 @@ class Observation:
         if isinstance(step, Node) and step.refresh is Refresh.LIVE:
             # New rows need no rebuild, but a view may be bound to the columns that its inputs had.
             columns = self.column_hashes if step.fixes_columns else {}
-            return {key: self.graph.lineage_hashes[key] + columns.get(key, "") for key in step.deps}
+            return {
+                key: self.graph.lineage_hashes[key] + columns.get(key, "") + "@prod" * (key in self.deferred)
+                for key in step.deps
+            }
         return {key: self.version(key) for key in step.reads}
 
     def why_outdated(self, step: Step) -> Reason | None:

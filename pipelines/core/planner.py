@@ -40,10 +40,12 @@ class Planner:
         self._request = request
         self._graph = graph = names.graph
         assets = request.assets - names.deferred
-        self.selected = graph.steps(assets | request.checks)
+        self.selected = graph.steps(request.ids - names.deferred)
         self._prerequisites: set[Step] = set()
         if request.with_prerequisites:
-            before = set(graph.with_needs(self.selected)) - self.selected
+            before = {
+                s for s in graph.with_needs(self.selected) if s.id not in names.deferred
+            } - self.selected
             self._prerequisites = {step for step in before if isinstance(step, Check) or not step.external}
         views = graph.steps(bound_views(names, assets))
         gates = self._checks_before({*graph.steps(assets), *views, *self._prerequisites})
@@ -125,7 +127,7 @@ class Planner:
         views = bound_views(self._names, [node.key for node in nodes]) - observed.missing
         return {
             *self._graph.steps(views),
-            *(gate for gate in gates if gate.asset not in self._names.deferred),
+            *(gate for gate in gates if gate.id not in self._names.deferred),
         }
 
     def _plan_publish_checks(self, plan: Plan, node: Node) -> None:
@@ -150,7 +152,8 @@ class Planner:
 
     def _checks_before(self, steps: Collection[Step]) -> set[Check]:
         before = reachable(steps, self._graph.needs.__getitem__)
-        return {step for step in before if isinstance(step, Check) and step.id not in self._request.excluded}
+        left_out = self._request.excluded | self._names.deferred
+        return {step for step in before if isinstance(step, Check) and step.id not in left_out}
 
 
 def _is_broken(observed: Observation, step: Step) -> bool:

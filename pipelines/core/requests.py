@@ -27,6 +27,9 @@ class Request:
     def ids(self) -> frozenset[str]:
         return self.assets | self.checks
 
+    def without(self, ids: frozenset[str]) -> "Request":
+        return replace(self, assets=self.assets - ids, checks=self.checks - ids)
+
 
 @dataclass(frozen=True)
 class Selection:

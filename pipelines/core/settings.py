@@ -26,6 +26,7 @@ class Capabilities:
     cuts_long_names: bool = False  # to `max_name_length`, for tables too, and with no error
     self_updating_views: bool = False  # materialized views follow their inputs
     bound_views: bool = False  # replacing a table or view drops the views that read it
+    unbinds_views: bool = False  # a branch's plain views can read production's tables and not be bound
     billed: bool = False  # polls and jobs cost money or quota
     runs_sqlx: bool = False  # Dataform projects can build on it
     # The writes that it has a plain SQL statement for.

@@ -19,6 +19,8 @@ def against_production(
             f"{key} is not a table that is built here, so a branch has no copy of it to compare."
         )
     engine, ours, theirs = workspace.engine(node.engine), names.relation(key), names.production(key)
+    if key in names.deferred:
+        raise UsageError(f"{key} is the same as production's, so this branch reads it there and has no copy.")
     if ours == theirs:
         raise UsageError(
             f"{key} is built under production's own name here, so there is no other table to compare it "

@@ -167,6 +167,7 @@ class AssetBuild:
             first_code=node.code_hash if built.from_scratch else before.first_code,
             signal=built.signal,
             source_signal=built.source_signal,
+            source_code=self._observed.graph.source_code(node),
             detail=built.detail,
             hooks=[MODEL_HOOKS] * built.hooks_follow + [PROJECT_HOOKS] * self._builder.has_closing_hooks,
         )

@@ -166,3 +166,6 @@ class Execution:
                     report.held[step.id] = cause.id
             elif isinstance(step, Node):
                 report.unchanged.append(step.key)
+        if deferred := sorted(self._request.assets & self._run.names.deferred):
+            report.unchanged += deferred
+            self._run.log(f"{len(deferred)} of the selected assets are production's, and are read there.")

@@ -16,6 +16,7 @@ from pipelines.core.records import PROJECT_HOOKS, Record
 from pipelines.core.report import CheckResult
 from pipelines.core.secrets import redact
 from pipelines.execution.build import AssetBuild
+from pipelines.execution.clones import ProductionClones
 from pipelines.execution.landing import note_before_build
 from pipelines.execution.outcomes import Outcomes
 from pipelines.execution.publish_checks import Rejected, run_check
@@ -35,6 +36,7 @@ class StepPipeline:
         self.outcomes = outcomes
         self._observed, self._observer = outcomes.observed, outcomes.observer
         self._readings = SourceReadings(run, outcomes.observed)
+        self._clones = ProductionClones(run, outcomes)
         self._marks: dict[Step, Record] = {}
 
     def run(self, builder: Builder, step: Step) -> bool:
@@ -75,6 +77,7 @@ class StepPipeline:
     @contextmanager
     def session(self, builder: Builder, nodes: Sequence[Node], checks: Sequence[Check]) -> Iterator[None]:
         """Opens a builder. Builds that are not atomic are stored as under way, in case the run is killed."""
+        self._clones.make(nodes)
         self._marks = {node: self._mark(node) for node in nodes if not builder.is_atomic(node)}
         with self.outcomes.recorder.building(self._marks):
             closing = False
@@ -95,6 +98,7 @@ class StepPipeline:
         return replace(mark, write=note_before_build(self._observer, self._observed, node))
 
     def _build(self, builder: Builder, node: Node, reason: Reason) -> None:
+        self._clones.raise_if_failed(node)
         claim = self._claims[node.engine]
         reading, mark = StepReading(self._readings, node), self._marks.get(node)
         build = AssetBuild(self._run, self.outcomes, builder, node, claim, reading, mark)

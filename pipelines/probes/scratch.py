@@ -115,6 +115,8 @@ class Scratch:
             streams={},
             transfers=transfers or {},
             schedules={},
+            defer=False,
+            production_targets=dict.fromkeys(projects or (), "prod"),
             protected_branches=(),
             database_aliases={},
             migrations={self.engine.name: migration} if migration else {},

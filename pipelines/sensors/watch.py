@@ -104,7 +104,10 @@ class StreamWatch:
         """The cheapest test that the last decision still holds: the engines' stamps, or else one signal."""
         assert self._seen
         seen_names, seen_stamps, seen_signal = self._seen
-        if names.schemas != seen_names.schemas or time.time() >= self._look_again_at:
+        if (names.schemas, names.deferred) != (
+            seen_names.schemas,
+            seen_names.deferred,
+        ) or time.time() >= self._look_again_at:
             return False
         if not any(self.workspace.config.engines[engine].capabilities.shared for engine in self._engines):
             return None not in stamps and stamps == seen_stamps

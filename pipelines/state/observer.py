@@ -29,7 +29,7 @@ class Observer:
 
         A `quick` look does not search for hand edits of the tables that transfers copy.
         """
-        graph, observed = self._graph, Observation(self._graph)
+        graph, observed = self._graph, Observation(self._graph, deferred=self._names.deferred)
         read = graph.through_views({key for step in steps for key in step.reads})
         wanted = {key for key in read if graph.nodes[key].watched}
         wanted |= {step.id for step in steps if self.is_mirror(step)}

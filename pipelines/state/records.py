@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pipelines.core.engine import Claim, Engine
 from pipelines.core.errors import EngineError
 from pipelines.core.graph import Check, Node, Step, by_engine
-from pipelines.core.naming import Names
+from pipelines.core.naming import STATE_SCHEMA, Names
 from pipelines.core.records import Record
 from pipelines.core.workspace import WorkspaceView
 
@@ -24,11 +24,17 @@ class StepRecords:
         self._names = names
 
     def read(self, steps: Iterable[Step]) -> dict[Step, Record]:
+        """For a deferred asset, gives production's version alone, so that its readers follow it."""
         found: dict[Step, Record] = {}
-        for engine, group in by_engine(steps).items():
-            named = {_name(step): step for step in group if isinstance(step, Check) or not step.external}
-            bodies = self._workspace.engine(engine).records.read(self._names.state_schema(engine), named)
-            found |= {named[name]: Record.decode(body) for name, body in bodies.items()}
+        deferred = self._names.deferred
+        for name, group in by_engine(s for s in steps if isinstance(s, Check) or not s.external).items():
+            engine = self._workspace.engine(name)
+            named = {_name(step): step for step in group if step.id not in deferred}
+            bodies = engine.records.read(self._names.state_schema(name), named)
+            found |= {named[each]: Record.decode(body) for each, body in bodies.items()}
+            if theirs := [step for step in group if step.id in deferred and isinstance(step, Node)]:
+                records = production_records(engine, theirs) or {}
+                found |= {step: Record(record.version) for step, record in records.items()}
         return found
 
     def write(self, records: Mapping[Step, Record]) -> None:
@@ -42,6 +48,13 @@ class StepRecords:
                 if claim := self._claims.get(name):
                     claim.fence([step.id for step in steps])
                 engine.records.write(self._names.state_schema(name), bodies)
+
+
+def production_records(engine: Engine, steps: Iterable[Step]) -> dict[Step, Record] | None:
+    """None if this login may not read them."""
+    named = {_name(step): step for step in steps}
+    bodies = read_if_permitted(engine, STATE_SCHEMA, named)
+    return None if bodies is None else {named[name]: Record.decode(body) for name, body in bodies.items()}
 
 
 def read_if_permitted(engine: Engine, schema: str, names: Collection[str] | None) -> dict[str, str] | None:

@@ -156,6 +156,29 @@ class BigQueryEngine(Engine[BigQuerySettings]):
         with self.api.errors():
             self.catalog.delete(relation)
 
+    def clone(self, source: Relation, copy: Relation) -> None:
+        with self.api.errors():
+            table = self.catalog.get(source)
+            if table.to_api_repr().get("biglakeConfiguration"):  # an Iceberg table cannot be cloned
+                super().clone(source, copy)
+            else:
+                self.drop(copy)
+                self.copy(table, copy, operation_type="CLONE", write_disposition="WRITE_EMPTY")
+
+    def copy(self, source: bigquery.Table, destination: Relation, **options: str) -> None:
+        """Runs a copy job. `options` are those of the client's CopyJobConfig."""
+        config = bigquery.CopyJobConfig(**options, **self.job_options())
+        if source.encryption_configuration:
+            config.destination_encryption_configuration = source.encryption_configuration
+        table = self.catalog.reference(destination)
+
+        def submit(job_id: str) -> bigquery.CopyJob:
+            return self.api.call(
+                self.api.client.copy_table, source, table, job_id, job_config=config, retry=None
+            )
+
+        self.jobs.run(submit, prefix=self.builds.next_prefix(), atomic=True)
+
     def row_count(self, relation: Relation) -> int | None:
         if is_wildcard(relation) or is_system_view(relation):
             return None

@@ -121,7 +121,7 @@ class Target:
     def clone_to(self, stage: Relation) -> None:
         """A clone shares the table's storage, so only what is then changed in it is billed."""
         assert self.old
-        self._copy(self.old, stage, operation_type="CLONE", write_disposition="WRITE_EMPTY")
+        self._engine.copy(self.old, stage, operation_type="CLONE", write_disposition="WRITE_EMPTY")
         self.expire_soon(stage)
 
     # Publishing
@@ -240,22 +240,9 @@ class Target:
                 self._api.call(client.set_iam_policy, new, grants)  # fails before the drop, if we may not
             self._catalog.delete(self.relation)
         with self._engine.builds.writing():
-            self._copy(new, self.relation, write_disposition="WRITE_TRUNCATE")
+            self._engine.copy(new, self.relation, write_disposition="WRITE_TRUNCATE")
         if grants is not None and grants.bindings:
             self._api.call(client.set_iam_policy, self._catalog.reference(self.relation), grants)
-
-    def _copy(self, source: bigquery.Table, destination: Relation, **options: str) -> None:
-        config = bigquery.CopyJobConfig(**options, **self._engine.job_options())
-        if source.encryption_configuration:
-            config.destination_encryption_configuration = source.encryption_configuration
-        table = self._catalog.reference(destination)
-
-        def submit(job_id: str) -> bigquery.CopyJob:
-            return self._api.call(
-                self._api.client.copy_table, source, table, job_id, job_config=config, retry=None
-            )
-
-        self._engine.jobs.run(submit, prefix=self._engine.builds.next_prefix(), atomic=True)
 
     def _take_options(self, new: bigquery.Table, kept: Collection[str], expires: datetime | None) -> None:
         """Gives the table the staged one's options, which an overwrite may not bring."""

@@ -36,6 +36,7 @@ from pipelines.engines.postgres.replacing import (
     swap,
     with_brief_locks,
 )
+from pipelines.engines.postgres.unbinding import unbind_from_production
 from pipelines.engines.postgres.views import views_over
 from pipelines.sql.tokens import Token
 from pipelines.tools.draft import Draft
@@ -114,6 +115,7 @@ class PostgresDraft(Draft[PostgresEngine]):
             )
         for key in self._foreign_keys:
             self._restore_foreign_key(key)
+        unbind_from_production(self.engine, self.names)
 
     def _replace_table(self, *, is_final: bool) -> None:
         engine, kind = self.engine, keyword_of(self.engine, self.table)

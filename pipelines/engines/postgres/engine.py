@@ -13,6 +13,7 @@ from pipelines.core.graph import Relation
 from pipelines.core.record_table import RecordTable
 from pipelines.engines.pgwire.engine import WireEngine
 from pipelines.engines.postgres.claims import AdvisoryLocks, lock_id
+from pipelines.engines.postgres.cloning import copy_table
 from pipelines.engines.postgres.settings import PostgresSettings
 from pipelines.engines.postgres.signals import PostgresSignals
 
@@ -113,6 +114,11 @@ class PostgresEngine(WireEngine[PostgresSettings]):
             with self.transaction():
                 self.lock_for_creation(schema)
                 super().create_schema(schema, database)
+
+    def clone(self, source: Relation, copy: Relation) -> None:
+        with self.transaction():
+            self.drop(copy)
+            copy_table(self, source, copy)
 
     def _dependants_outside(self, schemas: Collection[str]) -> list[str]:
         return [row["name"] for row in self.query(_VIEWS_OUTSIDE, {"schemas": list(schemas)})]

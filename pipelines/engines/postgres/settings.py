@@ -16,6 +16,7 @@ class PostgresSettings(WireSettings):
         folds_unquoted_names=True,
         cuts_long_names=True,
         bound_views=True,
+        unbinds_views=True,
         runs_sqlx=True,
     )
 

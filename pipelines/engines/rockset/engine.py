@@ -49,6 +49,9 @@ class RocksetEngine(Engine[RocksetSettings]):
             self.client, relation.schema, relation.name, lambda name: fill(relation._replace(name=name))
         )
 
+    def clone(self, source: Relation, copy: Relation) -> None:
+        self.replace_table(copy, lambda new: self.insert(new, f"SELECT * FROM {self.render(source)}"))
+
     def replace_view(self, relation: Relation, sql: str) -> None:
         replacing.replace_view(self.client, relation.schema, relation.name, sql)
 

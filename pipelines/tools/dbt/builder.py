@@ -48,6 +48,8 @@ class DbtBuilder(Builder):
         moved = {id_: staged[key] for id_, key in self._keys.items() if key in staged} if staged else None
         with self._backend.checking():
             config = self._backend.staged_test_config(check) if staged else None
+            if self._would_bind_to_production(check):
+                config = {**(config or {}), "store_failures_as": "table"}
             result = self._session.run(check, moved=moved, config=config)
         if result.status == "pass":
             return Verdict(passed=True, failing_rows=0, metadata=self._backend.statistics(result))
@@ -60,6 +62,15 @@ class DbtBuilder(Builder):
             message=result.message or "",
             warning=result.status == "warn",
         )
+
+    def _would_bind_to_production(self, check: Check) -> bool:
+        """A view of failing rows could keep production from replacing a table that the branch defers."""
+        if (
+            self.run.names.deferred.isdisjoint(check.reads)
+            or not self._session.engine.capabilities.bound_views
+        ):
+            return False
+        return "view" in (self._session.runner.nodes[check.native_id].config.get("store_failures_as") or "")
 
     @contextmanager
     def keeping_failures(self, checks: Sequence[Check]) -> Iterator[None]:

@@ -51,6 +51,7 @@ class CodeHasher:
         self._resources = resources
         self._inputs = inputs
         self.environment_variables: set[str] = set()
+        self.reads_target = False  # whether any node that has been hashed does
         self._macros: dict[str, list[str]] = defaultdict(list)  # the project's own, by their callable name
         builtin = set()
         for _, macro in sorted(macros.items()):
@@ -146,6 +147,7 @@ class CodeHasher:
                 read["env"] = {known: os.environ.get(known) for known in self._inputs.environment_variables}
         if re.search(r"\btarget\s*[.\[]", " ".join(_JINJA.findall(text))):
             read["target"] = self._inputs.target
+            self.reads_target = True
         return read
 
     def _contract(self, node: Props) -> object:

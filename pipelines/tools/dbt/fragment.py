@@ -68,6 +68,10 @@ class ManifestReader:
             **manifest["exposures"],
         }
         self._hasher = CodeHasher(self._resources, manifest["macros"], inputs)
+        target = config.production_targets[project], inputs.target[1]
+        self._production_hasher = CodeHasher(
+            self._resources, manifest["macros"], replace(inputs, target=target)
+        )
         self.keys = {
             unique_id: "/".join(self._translator.get_asset_key(props).path)
             for unique_id, props in self._resources.items()
@@ -103,6 +107,10 @@ class ManifestReader:
         parents = (parent for id_ in sorted(self._inlined(unique_id)) for parent in self._parents(id_))
         return tuple(dict.fromkeys(self.keys[parent] for parent in parents if parent in self.keys))
 
+    def _production_hash(self, unique_id: str) -> str:
+        """Call this after the node's own hash is computed. Most projects are spared a second hashing."""
+        return self._production_hasher.hash(unique_id) if self._hasher.reads_target else ""
+
     def _file(self, props: Props) -> str:
         path = self._inputs.package_roots[props["package_name"]] / props["original_file_path"]
         return os.path.relpath(path, self._config.root)
@@ -137,6 +145,7 @@ class ManifestReader:
             deps=tuple(dep for dep in self._reads(unique_id) if dep != key),
             gates=tuple(gate for id_ in sorted(self._inlined(unique_id)) for gate in self._gates[id_]),
             code_hash=source_hash if is_source else self._hasher.hash(unique_id),
+            production_hash="" if is_source else self._production_hash(unique_id),
             unique_key=(unique_key,) if isinstance(unique_key, str) else tuple(unique_key),
             unquoted=_unquoted(props),
             has_table=kind.has_table,
@@ -217,6 +226,7 @@ class ManifestReader:
             native_id=props["unique_id"],
             reads=reads,
             code_hash=self._hasher.hash(props["unique_id"]),
+            production_hash=self._production_hash(props["unique_id"]),
             docs=Docs(props.get("description") or "", tuple(tags)),
         )
 

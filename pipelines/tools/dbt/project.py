@@ -78,6 +78,7 @@ def settings_for(config: Config, name: str) -> DbtSettings:
     aliases = (
         sorted(config.database_aliases.get(project.engine, ())),
         project.engine in config.migrations,
+        config.production_targets[name],
     )
     # `model_dump` masks secrets, so a new password neither shows here nor costs a parse.
     # All values of `--vars` share a folder, as a job may pass a new one each day.
