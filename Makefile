@@ -34,6 +34,7 @@ bench: install
 	$(BIN)/python -m benchmarks.dbt_patches
 	$(BIN)/python -m benchmarks.dataform_compile
 	$(BIN)/python -m benchmarks.transfers
+	$(BIN)/python -m benchmarks.branches
 
 soak: install
 	$(BIN)/python -m benchmarks.soak

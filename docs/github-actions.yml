@@ -3,10 +3,6 @@ name: pipelines
 
 on: pull_request
 
-# Two runs for one branch would share its schemas, so they take turns.
-concurrency:
-  group: pipelines-${{ github.head_ref }}
-
 permissions:
   contents: read
 
