@@ -213,10 +213,8 @@ class _Parser:
             table = settings.with_defaults(name, {**table, "type": engine_type})
         except (UsageError, ValueError) as error:
             self.fail(where, str(error))
-        paths = {
-            key: self.path(v, _child(where, key)) for key, v in table.items() if settings.is_path(key, v)
-        }
-        return self.validate(settings, {**table, **paths}, where)
+        table = settings.with_paths(table, lambda key, path: self.path(path, _child(where, key)))
+        return self.validate(settings, table, where)
 
     def known_engine(self, name: str, where: str) -> None:
         if name not in self.engines:

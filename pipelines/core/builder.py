@@ -147,7 +147,8 @@ class Builder(ABC):
 
     def is_atomic(self, node: Node) -> bool:
         """Whether the build commits with its record, or else leaves nothing."""
-        return self.run.workspace.config.engines[node.engine].capabilities.transactions
+        settings = self.run.workspace.config.engines[node.engine]
+        return settings.capabilities.transactions and not settings.is_attached(node.relation.database)
 
     def cancel(self) -> None:  # noqa: B027
         """Stops work that the engine's own `cancel` does not reach. Called from another thread."""

@@ -143,8 +143,8 @@ class Engine(ABC, Generic[Settings]):
         """Gives this thread one connection until the block ends. Blocks may nest."""
         return nullcontext()
 
-    def reading_files(self, folder: Path) -> AbstractContextManager[object]:
-        """A session in which relative paths in queries are looked up in `folder`."""
+    def reading_files(self, sql: str, folder: Path) -> AbstractContextManager[object]:
+        """A session that can run a source's query of files, whose paths are relative to `folder`."""
         return self.session()
 
     @contextmanager

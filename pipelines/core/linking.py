@@ -76,6 +76,13 @@ def _on_engine(config: Config, node: Node) -> Node:
     # Where a materialized view is built as a plain view, it has no rows to hold back.
     has_rows = node.refresh is Refresh.STORED or capabilities.self_updating_views
     checked = publish == "checked" and node.kind in capabilities.holds_back and has_rows
+    if not node.external and config.engines[node.engine].is_attached(node.relation.database):
+        if node.tool in ("dataform", "transfer"):
+            raise UsageError(
+                f"{node.file}: {node.key} is in an attached database, where only dbt models can be built. "
+                "Give that database an engine of its own."
+            )
+        checked = False
     return replace(node, fixes_columns=fixes_columns, checked=checked)
 
 

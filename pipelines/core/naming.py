@@ -67,7 +67,8 @@ def fold_case(name: str) -> str:
 
 def production_name(config: Config, engine: str, relation: Relation) -> Relation:
     """An engine with one database holds another database's tables in a schema named after both."""
-    if relation.database and not config.engines[engine].capabilities.databases:
+    settings = config.engines[engine]
+    if relation.database and not (settings.capabilities.databases or settings.is_attached(relation.database)):
         return Relation(f"{relation.database}__{relation.schema}", relation.name)
     return relation
 

@@ -1,5 +1,7 @@
 """What every engine's settings provide."""
 
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from ipaddress import ip_address
 from typing import Any, ClassVar
@@ -7,6 +9,13 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, ConfigDict, PositiveInt, SecretStr, model_validator
 
 from pipelines.core.secrets import register_secret
+
+_SECRET_NAME = re.compile(
+    r"(pass(word|wd|phrase)?|secret|token|connection_string|(^|access_|account_|api_|encryption_|private_|secret_)"
+    r"key(_id)?)$",
+    re.IGNORECASE,
+)
+_PASSWORD_IN_ADDRESS = re.compile(r"[^\s/:]+:([^\s/]+)@|(?:password|pwd|token)\s*=\s*'?([^\s&;']+)", re.I)
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,16 @@ class EngineSettings(BaseModel):
         """Whether this value of this key names a file."""
         return key in cls.path_keys and isinstance(value, str)
 
+    @classmethod
+    def with_paths(cls, table: dict[str, Any], resolve: Callable[[str, str], Any]) -> dict[str, Any]:
+        """A copy of a table in which each path, at any depth, is replaced by `resolve(key, path)`."""
+        return {key: resolve(key, each) if cls.is_path(key, each) else each for key, each in table.items()}
+
+    @classmethod
+    def from_dbt_target(cls, target: dict[str, Any]) -> dict[str, Any]:
+        """A target of a dbt profile, in this engine's keys. ValueError names a key that it cannot honour."""
+        return target
+
     @model_validator(mode="before")
     @classmethod
     def _rename_aliases(cls, table: dict[str, Any]) -> dict[str, Any]:
@@ -81,10 +100,28 @@ class EngineSettings(BaseModel):
         """The database that three-part asset keys refer to."""
         return getattr(self, self.database_key) if self.database_key else None
 
+    def is_attached(self, database: str | None) -> bool:
+        """Whether queries can name this other database, which a transaction of ours cannot write."""
+        return False
+
     def dbt_profile(self, schema: str) -> dict[str, Any]:
         """A dbt target, secrets included. It goes to dbt in memory and is never written."""
         profile = self.model_dump(mode="json", exclude=self.not_for_dbt, exclude_none=True)
         return {**profile, **self._secret_values(), "schema": schema}
+
+
+def secrets_within(value: object, name: object = "") -> Iterator[str]:
+    """What looks like a secret in settings whose keys we do not know: by its key, or within an address."""
+    if isinstance(value, dict):
+        for key, each in value.items():
+            yield from secrets_within(each, key)
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from secrets_within(each, name)
+    elif _SECRET_NAME.search(str(name)) and not isinstance(value, bool | None):
+        yield str(value)
+    else:
+        yield from map("".join, _PASSWORD_IN_ADDRESS.findall(str(value)))
 
 
 def is_loopback(host: str | None) -> bool:

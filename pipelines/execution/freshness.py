@@ -31,7 +31,7 @@ def measure_lag(
         where = f" WHERE {promise.filter}" if promise.filter else ""
         sql = table.join(promise.query) or f"SELECT max({loaded_at}) AS newest FROM {table}{where}"
         folder = workspace.config.folder_of(node.project)
-        with nullcontext() if node.has_table else engine.reading_files(folder):
+        with nullcontext() if node.has_table else engine.reading_files(node.sql, folder):
             rows = engine.query(sql)
         newest = next(iter(rows[0].values())) if rows else None
         if newest is None:

@@ -1,9 +1,13 @@
 import codecs
+import dataclasses
+import re
 import tomllib
+from importlib import import_module
 
 import pytest
 
 from pipelines.cli.scaffold.adopt import example_files
+from pipelines.config.registry import engine_spec
 from pipelines.core.errors import UsageError
 from pipelines.workspace import load_config
 from tests.support.project import Project
@@ -97,7 +101,7 @@ def test_no_kind_of_secret_is_copied(project, output, secret):
 
 
 def test_the_local_engine_keeps_the_settings_of_its_profile(project):
-    settings = """{TimeZone: "{{ env_var('ZONE', 'America/New_York') }}", s3_secret_access_key: hunter2}"""
+    settings = """{TimeZone: "{{ env_var('ZONE', 'America/New_York') }}"}"""
     project.write(
         {
             "dbt_project.yml": "name: shop\nprofile: shop",
@@ -105,39 +109,87 @@ def test_the_local_engine_keeps_the_settings_of_its_profile(project):
             "models/sales.sql": "select strftime(timestamptz '2024-03-01 02:00:00+00', '%d') as day",
         }
     )
-    assert "settings.s3_secret_access_key" in command(project, "init").stdout
-    assert "hunter" not in (project.root / "pipelines.toml").read_text()
+    command(project, "init")
     assert project.build().ok
     assert project.sql("warehouse", "from sales") == [{"day": "29"}]
 
 
 @pytest.mark.parametrize(
-    ("keys", "extensions", "settings"),
+    ("keys", "carried"),
     [
-        ("extensions: [json, {name: h3, repo: community}]", ["json"], {}),
-        ("""extensions: ["{{ env_var('EXTENSION', 'json') }}"]""", ["json"], {}),
-        ("settings: {allowed_paths: [a], s3_region: null}", [], {"allowed_paths": "['a']"}),
-        ("settings: {S3_SECRET_ACCESS_KEY: hunter2, s3_access_key_id: hunter3}", [], {}),
-        ("settings: {azure_storage_connection_string: AccountKey=hunter2}", [], {}),
-        ("settings: {http_proxy: 'http://al:hunter2@localhost:1'}", [], {}),
+        ("extensions: [json, {name: h3, repo: community}]", ["json", {"name": "h3", "repo": "community"}]),
+        ("""extensions: ["{{ env_var('EXTENSION', 'json') }}"]""", ["json"]),
+        ("settings: {allowed_paths: [a], s3_region: null}", {"allowed_paths": "['a']"}),
+        ("settings: {a: 1}, config_options: {memory_limit: 1GB}", {"a": 1, "memory_limit": "1GB"}),
+        ("settings: {S3_SECRET_ACCESS_KEY: hunter2}", {"S3_SECRET_ACCESS_KEY": "from-a-variable"}),
+        ("settings: {s3_access_key_id: hunter2}", {"s3_access_key_id": "from-a-variable"}),
+        ("settings: {azure_connection_string: Key=hunter2}", {"azure_connection_string": "from-a-variable"}),
+        ("settings: {http_proxy: 'http://al:hunter2@localhost:1'}", {"http_proxy": "from-a-variable"}),
+        ("secrets: [{type: s3, secret: hunter2}]", [{"type": "s3", "secret": "from-a-variable"}]),
+        ("filesystems: [{fs: s3, key: hunter2}]", [{"fs": "s3", "key": "from-a-variable"}]),
+        (
+            "attach: [{path: 'host=db password=hunter2', type: postgres, secret: pg}]",
+            [{"path": "from-a-variable", "type": "postgres", "secret": "pg", "read_only": False}],
+        ),
+        ("external_root: 's3://lake/out'", "s3://lake/out"),
+        ("threads: 3, keep_open: true, database: memory", 3),
     ],
 )
-def test_a_duckdb_profile_gives_a_valid_engine_without_secrets(project, keys, extensions, settings):
+def test_a_duckdb_profile_is_carried_over_without_its_secrets(project, keys, carried):
     prod = "{type: postgres, host: localhost, user: al, dbname: shop}"
     profile = f"shop: {{outputs: {{dev: {{type: duckdb, {keys}}}, prod: {prod}}}}}"
     project.write({"dbt_project.yml": "profile: shop", "profiles.yml": profile})
-    assert "hunter" not in command(project, "init").stdout + (project.root / "pipelines.toml").read_text()
-    engine = load_config(project.root).engines["warehouse"]
-    assert (engine.extensions, engine.settings) == (extensions, settings)
+    said = command(project, "init").stdout
+    assert "hunter" not in said + (project.root / "pipelines.toml").read_text()
+    variables = dict.fromkeys(re.findall(r"set the variable (\w+)", said), "from-a-variable")
+    engine = load_config(project.root, environ=variables).engines["warehouse"]
+    assert getattr(engine, keys.split(":")[0]) == carried
     assert load_config(project.root, "prod").engines["warehouse"].type == "postgres"
 
 
-def test_a_profile_key_that_would_change_results_is_refused(project):
-    profile = "shop: {outputs: {dev: {type: duckdb, attach: [{path: crm.duckdb}]}}}"
+@pytest.mark.parametrize(
+    ("keys", "more", "named"),
+    [
+        ("disable_transactions: true", "", "disable_transactions"),
+        ("path: a.duckdb, database: crm", "", "database"),
+        ("path: 'md:shop?motherduck_token=hunter2'", "", "'path' to md:,"),
+        ("config_options: {allow_unsigned_extensions: true}", "", "allow_unsigned_extensions"),
+        ("path: a.duckdb", "config: {use_colors: false, warn_error: true}", "sets warn_error"),
+    ],
+)
+def test_a_profile_key_that_cannot_be_honoured_is_refused(project, keys, more, named):
+    profile = f"shop: {{outputs: {{dev: {{type: duckdb, {keys}}}}}}}\n{more}"
     project.write({"dbt_project.yml": "profile: shop", "profiles.yml": profile})
-    with pytest.raises(UsageError, match="sets 'attach'"):
+    with pytest.raises(UsageError, match=named):
         command(project, "init")
     assert not (project.root / "pipelines.toml").exists()
+
+
+@pytest.mark.parametrize("adapter", ["duckdb", "postgres", "risingwave", "bigquery"])
+def test_every_key_of_an_adapter_is_taken_or_refused(adapter):
+    settings, credentials = (
+        engine_spec(adapter).settings,
+        import_module(f"dbt.adapters.{adapter}").Plugin.credentials,
+    )
+    keys = settings.from_dbt_target({field.name: None for field in dataclasses.fields(credentials)})
+    assert keys.keys() <= {
+        *settings.model_fields,
+        *settings.aliases,
+        *settings.unsupported_dbt_keys,
+        "schema",
+    }
+
+
+def test_projects_that_share_an_engine_keep_the_keys_of_both_profiles(project):
+    for name in "ab":
+        keys = f"""path: "{{{{ env_var('FILE', '../db.duckdb') }}}}", attach: [{{path: {name}.db}}]"""
+        profile = f"shop: {{outputs: {{dev: {{type: duckdb, {keys}}}, prod: {{type: duckdb}}}}}}"
+        project.write({f"{name}/dbt_project.yml": "profile: shop", f"{name}/profiles.yml": profile})
+    command(project, "init")
+    engine = load_config(project.root).engines["warehouse"]
+    assert [each["path"] for each in engine.attach] == [f"{project.root}/a/a.db", f"{project.root}/b/b.db"]
+    assert engine.path == project.root / "db.duckdb"
+    assert load_config(project.root, "prod").engines["warehouse"].path.name == "production.duckdb"
 
 
 def test_an_unsupported_production_target_does_not_become_the_local_file(project):

@@ -80,8 +80,8 @@ def adopting_files(root: Path) -> tuple[dict[str, bytes], list[str]]:
         engine_name = engine_name or _unique_name(name if engines else "warehouse", engines)
         engine = engines.setdefault(engine_name, _Engine())
         engine.local_file = engine.local_file or profile.local_file
-        engine.local = {**profile.local, **engine.local}
-        engine.production = engine.production or profile.production
+        engine.local = _merged(engine.local, profile.local, profile.notes)
+        engine.production = _merged(engine.production or {}, profile.production or {}, profile.notes)
         projects[name], overlays[name] = {"path": folder, "engine": engine_name}, {}
         if isinstance(profile.schema, dict) and "default" not in profile.schema:
             overlays[name]["schema"] = profile.schema  # local work must need no variables
@@ -93,7 +93,10 @@ def adopting_files(root: Path) -> tuple[dict[str, bytes], list[str]]:
         notes += [f"  Note: {note}" for note in profile.notes]
 
     tables = {
-        **{f"engines.{name}": {**e.local, "path": e.local_file} for name, e in engines.items()},
+        **{
+            f"engines.{name}": {**e.local, "path": e.local_file or e.local.get("path")}
+            for name, e in engines.items()
+        },
         **{f"projects.{name}": table for name, table in projects.items()},
         **{f"env.prod.engines.{name}": e.production for name, e in engines.items() if e.production},
         **{f"env.prod.projects.{name}": table for name, table in overlays.items() if table},
@@ -103,6 +106,22 @@ def adopting_files(root: Path) -> tuple[dict[str, bytes], list[str]]:
         for title, table in tables.items()
     )
     return _with_config((text + _FOOTER.format(engine=next(iter(engines)))).encode()), notes
+
+
+def _merged(first: Table, second: Table, notes: list[str]) -> Table:
+    """The keys of two profiles whose projects share an engine."""
+    merged = dict(first)
+    for key, value in second.items():
+        kept = merged.setdefault(key, value)
+        if isinstance(kept, list) and isinstance(value, list):
+            merged[key] = kept + [item for item in value if item not in kept]
+        elif isinstance(kept, dict) and isinstance(value, dict) and "env" not in {*kept, *value}:
+            merged[key] = _merged(kept, value, notes)
+        elif kept != value:
+            notes.append(
+                f"its '{key}' was left out, as it shares its engine with a project that has another."
+            )
+    return merged
 
 
 def find_projects(root: Path) -> dict[Path, str]:

@@ -9,15 +9,19 @@ from typing import Any
 import yaml
 
 from pipelines.config.registry import DEFAULT_TYPE, engine_spec, engine_types
+from pipelines.config.variables import variable_that_sets
 from pipelines.core.errors import UsageError
+from pipelines.core.settings import secrets_within
 
 Table = dict[str, Any]
 
 _PRODUCTION_TARGETS = ("prod", "production", "prd")
 _SCHEMA_KEYS = ("schema", "dataset", "workspace")
 _SECRET_KEY = re.compile("pass|secret|token$|api_key|keyfile_json")
-_SECRET_SETTING = re.compile(f"{_SECRET_KEY.pattern}|key_id|connection_string", re.IGNORECASE)
-_URL_WITH_PASSWORD = re.compile(r"[^\s/:]+:[^\s/]+@")
+# What the `config` of a profiles.yml may hold and not change what dbt builds.
+_HARMLESS_FLAG = re.compile(
+    "send_anon|use_colors|log_|debug|print|quiet|partial_parse|.*_parser|.*cache|write_json"
+)
 _ENV_VAR = re.compile(
     r"""\{\{-?\s*env_var\(\s*['"](?P<name>\w+)['"]\s*
     (?:,\s*(?:default\s*=\s*)?(?:['"](?P<text>[^'"]*)['"]|(?P<number>\d+))\s*)?\)
@@ -68,23 +72,30 @@ def dataform_profile(folder: Path) -> Profile:
 
 def dbt_profile(folder: Path, root: Path) -> Profile:
     name = str(read_yaml(folder / "dbt_project.yml").get("profile"))
-    places = (os.environ.get("DBT_PROFILES_DIR"), folder, root, Path.home() / ".dbt")
+    name = os.environ.get(variable_that_sets("PROFILE") or "", name)
+    places = (os.environ.get(variable_that_sets("PROFILES_DIR") or ""), folder, root, Path.home() / ".dbt")
     files = (Path(place, "profiles.yml") for place in places if place)
-    found = next(filter(None, (read_yaml(file).get(name) for file in files if file.is_file())), None)
+    file = next((file for file in files if file.is_file() and read_yaml(file).get(name)), None)
+    content = read_yaml(file) if file else {}
+    found = content.get(name)
     outputs = found.get("outputs") if isinstance(found, dict) else None
     outputs = {k: v for k, v in outputs.items() if isinstance(v, dict)} if isinstance(outputs, dict) else {}
     if not (found and outputs):
         return Profile(notes=["no dbt profile was found. For production, add an [env.prod] engine."])
+    if flags := [str(flag) for flag in content.get("config") or () if not _HARMLESS_FLAG.match(str(flag))]:
+        raise UsageError(
+            f"{file}: its `config` sets {', '.join(flags)}, and only `init` reads this file. "
+            "Move that to `flags` in dbt_project.yml."
+        )
 
     profile = Profile()
-    chosen = _value(found.get("target"), "DBT_TARGET")
+    chosen = _value(found.get("target"), "DBT_TARGET", [])
     chosen = chosen.get("default") if isinstance(chosen, dict) else chosen
     default = chosen if chosen in outputs else next(iter(outputs))
-    if outputs[default].get("type") == DEFAULT_TYPE:
-        local = {key: value for key, value in outputs[default].items() if key not in ("path", "threads")}
-        profile.local = _engine_table(local, name, folder, profile.notes)
-        if _is_file_path(path := outputs[default].get("path")):
-            profile.local_file = (folder / Path(str(path).replace("\\", "/")).expanduser()).resolve()
+    if is_local := outputs[default].get("type") == DEFAULT_TYPE:
+        profile.local = _engine_table(outputs[default], name, folder, profile.notes)
+        if isinstance(profile.local.get("path"), Path):
+            profile.local_file = profile.local.pop("path").resolve()
 
     target = next((target for target in outputs if str(target).lower() in _PRODUCTION_TARGETS), None)
     if target is None and (
@@ -92,70 +103,77 @@ def dbt_profile(folder: Path, root: Path) -> Profile:
     ):
         target = remote[0]
         profile.notes.append(f"its profile has no prod target, so [env.prod] is from '{target}'. Check it.")
+    if others := [str(each) for each in outputs if each != target and not (is_local and each == default)]:
+        profile.notes.append(f"these targets were left out: {', '.join(others)}. Each can be an [env.NAME].")
     output = outputs[target or default]
-    profile.schema = _value(next(filter(None, map(output.get, _SCHEMA_KEYS)), None), "DBT_SCHEMA")
+    profile.schema = _value(
+        next(filter(None, map(output.get, _SCHEMA_KEYS)), None), "DBT_SCHEMA", profile.notes
+    )
     if target and output.get("type") not in engine_types():
         profile.notes.append(f"{output.get('type')} is not a supported engine, so `--env prod` will fail.")
         profile.production = {"type": str(output.get("type"))}  # without it, prod would be the local file
     elif target:
         profile.production, profile.target = _engine_table(output, name, folder, profile.notes), target
+        if output["type"] == DEFAULT_TYPE:  # one in memory must not become the local file
+            profile.production.setdefault("path", root / ".pipelines" / "production.duckdb")
     return profile
 
 
 def _engine_table(output: Table, profile: str, folder: Path, notes: list[str]) -> Table:
     settings = engine_spec(output["type"]).settings
     fields = settings.model_fields
-    table, left_out = {"type": output["type"]}, []
-    for key, value in output.items():
-        if key in _SCHEMA_KEYS or value is None:
-            continue
-        spelt = settings.aliases.get(key, key)
-        if value and spelt in settings.unsupported_dbt_keys:
-            raise UsageError(
-                f"{folder}: its dbt profile sets '{key}', which a {output['type']} engine does not support, "
-                "so models could differ from dbt's. If none needs it, remove it from the profile."
-            )
-        if spelt not in fields:
-            left_out.append(str(key))
-            continue
-        if spelt == "settings" and isinstance(value, dict):
-            dropped = [name for name, item in value.items() if item is None or _is_secret(name, item)]
-            left_out += [f"settings.{name}" for name in dropped]
-            # dbt sets a list by its text.
-            value = {k: str(v) if isinstance(v, list) else v for k, v in value.items() if k not in dropped}
-        if spelt == "extensions" and isinstance(value, list):
-            # An engine takes only names, so it cannot install from another repository.
-            left_out += [f"extensions.{item.get('name')}" for item in value if isinstance(item, dict)]
-            value = [item for item in value if not isinstance(item, dict)]
-        variable = re.sub(r"\W", "_", f"{profile}_{spelt}", flags=re.ASCII).upper()
-        secret = bool(_SECRET_KEY.search(spelt)) or "Secret" in str(fields[spelt].annotation)
-        table[spelt] = _value(value, variable, secret=secret)
-        if settings.is_path(spelt, value) and _is_file_path(value) and value[0] not in "/~":
-            table[spelt] = folder / value
-    if left_out:
-        notes.append(f"these keys of its profile were left out: {', '.join(left_out)}.")
+    try:
+        output = settings.from_dbt_target(output)
+        given = {settings.aliases.get(k, k): v for k, v in output.items() if k not in _SCHEMA_KEYS}
+        if unsupported := [key for key in settings.unsupported_dbt_keys if given.get(key)]:
+            raise ValueError(f"'{unsupported[0]}'")
+    except ValueError as error:
+        raise UsageError(
+            f"{folder}: its dbt profile sets {error}. A {output['type']} engine does not support that, "
+            "so models could differ from dbt's. If none needs it, remove it from the profile."
+        ) from None
+    if unknown := [str(key) for key, value in given.items() if value and key not in fields]:
+        notes.append(f"these keys of its profile were left out: {', '.join(unknown)}.")
+    table = {"type": output["type"]}
+    for key, value in settings.with_paths(given, lambda _, path: _path(path, folder)).items():
+        if key in fields and value is not None:
+            variable = f"{profile}_{key}"
+            is_secret = not isinstance(value, list) and _SECRET_KEY.search(key)
+            secret = bool(is_secret) or "Secret" in str(fields[key].annotation)
+            table[key] = _value(value, variable, notes, secret=secret)
     return table
 
 
-def _is_secret(setting: object, value: object) -> bool:
-    return bool(_SECRET_SETTING.search(str(setting)) or _URL_WITH_PASSWORD.search(str(value)))
+def _path(text: str, folder: Path) -> Any:
+    """dbt is run in the project's folder, so that is where a relative path begins."""
+    if (match := _ENV_VAR.fullmatch(text.strip())) and match["text"] and ":" not in match["text"]:
+        return {"env": match["name"], "default": _path(match["text"], folder)}
+    if not text or re.search(r"\{[{%]", text) or text[0] == "~":
+        return text
+    return Path(os.path.normpath(folder / text.replace("\\", "/")))
 
 
-def _is_file_path(value: object) -> bool:
-    return (
-        isinstance(value, str) and bool(value) and not re.search(r"\{[{%]|^(:memory|md|motherduck):", value)
-    )
-
-
-def _value(value: Any, variable: str, *, secret: bool = False) -> Any:
+def _value(value: Any, variable: str, notes: list[str], *, secret: bool = False) -> Any:
     """A secret, and any Jinja but a lone `env_var()`, becomes a reference to `variable`."""
     if isinstance(value, dict) and not secret:
-        return {key: _value(item, f"{variable}_{key}".upper()) for key, item in value.items()}
+        return {
+            key: _value(item, f"{variable}_{key}", notes, secret=_is_secret(value, key))
+            for key, item in value.items()
+            if item is not None
+        }
     if isinstance(value, list) and not secret:
-        return [_value(item, f"{variable}_{place}") for place, item in enumerate(value, 1)]
+        return [_value(item, f"{variable}_{place}", notes) for place, item in enumerate(value, 1)]
     if isinstance(value, str) and (match := _ENV_VAR.fullmatch(value.strip())):
         default = match["number"] or match["text"]
         return {"env": match["name"], **({} if secret or default is None else {"default": default})}
     if secret or (isinstance(value, str) and re.search(r"\{[{%]", value)):
+        variable = re.sub(r"\W", "_", variable, flags=re.ASCII).upper()
+        if (note := f"set the variable {variable} to what its profile has there.") not in notes:
+            notes.append(note)
         return {"env": variable}
     return value
+
+
+def _is_secret(table: Table, key: str) -> bool:
+    names_one = key == "secret" and "path" in table  # of an attached database
+    return not (names_one or isinstance(table[key], dict | list)) and any(secrets_within(table[key], key))

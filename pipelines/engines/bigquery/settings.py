@@ -44,6 +44,11 @@ class BigQuerySettings(EngineSettings):
     }
     database_key = "project"
     path_keys = secret_file_keys = ("keyfile",)
+    unsupported_dbt_keys = (
+        "workload_pool_provider_path",
+        "service_account_impersonation_url",
+        "token_endpoint",
+    )
     not_for_dbt = {"dataset", "labels", "external_refresh_seconds"}
 
     type: str = "bigquery"

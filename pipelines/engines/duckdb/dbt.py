@@ -1,9 +1,17 @@
 """dbt projects on DuckDB."""
 
-from pipelines.core.graph import Refresh
-from pipelines.engines.duckdb.dbt_internals import OVERRIDES, DuckDBConnection
-from pipelines.tools.dbt.backend import Kind
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from string import Template
+
+from pipelines.core.builder import Attempt, Built, RunContext
+from pipelines.core.graph import Node, Refresh
+from pipelines.engines.duckdb.dbt_internals import OVERRIDES, DuckDBConnection, start_plugins
+from pipelines.engines.duckdb.plugin_sources import plugin_source, plugin_sql
+from pipelines.tools.dbt.backend import DbtBackend, Kind
 from pipelines.tools.dbt.code_hashes import Props
+from pipelines.tools.dbt.session import DbtSession
 from pipelines.tools.dbt.transactional import TransactionalBackend
 
 
@@ -13,6 +21,35 @@ class DuckDBDbt(TransactionalBackend):
     materializations = {"table_function": Kind("table_function", Refresh.LIVE, has_table=False)}
     adapter_overrides = OVERRIDES
     connection_type = DuckDBConnection
+
+    def __init__(self, run: RunContext, session: DbtSession) -> None:
+        super().__init__(run, session)
+        sources = (node for node in run.names.graph.nodes.values() if node.external and not node.has_table)
+        self._loads_sources = any(plugin_source(node.sql) for node in sources)
+        # Each reader of a plugin's source replaces its table, which two transactions cannot do at once.
+        self._turn: AbstractContextManager[object] = (
+            threading.RLock() if self._loads_sources else nullcontext()
+        )
+
+    @contextmanager
+    def _with_plugins(self) -> Iterator[None]:
+        with self._turn:
+            if self._loads_sources:
+                start_plugins(self.session.runner.adapter)
+            yield
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        with self._with_plugins(), super().checking():
+            yield
+
+    def build(self, node: Node, attempt: Attempt) -> Built:
+        with self._with_plugins():
+            if self.engine.settings.is_attached(
+                node.relation.database
+            ):  # as dbt would, on its own connection
+                return DbtBackend.build(self, node, attempt)
+            return super().build(node, attempt)
 
     def cancel(self) -> None:
         for connection in self.session.runner.own_connections():
@@ -26,8 +63,21 @@ class DuckDBDbt(TransactionalBackend):
     def source_files(cls, source: Props) -> str | None:
         config = source["config"]
         settings = {**source["source_meta"], **source["meta"], **config.get("meta", {}), **config}
+        fields = {
+            name: source[name] for name in ("name", "identifier", "schema", "database", "tags", "columns")
+        }
+        if "plugin" in settings:
+            return plugin_sql({**fields, "meta": {k: v for k, v in settings.items() if v is not None}})
         if not (location := settings.get("external_location")):
             return None
+        if (formatter := settings.get("formatter")) == "template":
+            location = Template(location).safe_substitute({**settings, **fields})
         for name, value in {**settings, **source}.items():
-            location = location.replace(f"{{{name}}}", str(value))
-        return location if "(" in location or location.startswith("'") else f"'{location}'"
+            location = location.replace(
+                f"%({name})s" if formatter == "oldstyle" else f"{{{name}}}", str(value)
+            )
+        return (
+            location
+            if "(" in location or location.startswith("'")
+            else "'{}'".format(location.replace("'", "''"))
+        )

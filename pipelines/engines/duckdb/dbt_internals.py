@@ -1,15 +1,16 @@
 """Our use of dbt-duckdb's private APIs."""
 
-import copy
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, cast
 
 import duckdb
 from dbt.adapters.duckdb.connections import DuckDBConnectionManager
-from dbt.adapters.duckdb.environments import Environment
 from dbt.adapters.duckdb.environments.local import LocalEnvironment
+from dbt.adapters.factory import FACTORY
 
 from pipelines.core.cancellation import abandoning
 from pipelines.core.engine import Engine
@@ -42,7 +43,8 @@ class DuckDBConnection(LentConnection):
         self._attached = draft and AttachedWrites(driver, draft, self.postponed)
 
     def cursor(self) -> LentCursor:
-        return _Cursor(self, self.driver)
+        engine = cast(DuckDBEngine, self.engine)
+        return _Cursor(self, engine.profile.for_dbt(self.driver) if engine.settings.plugins else self.driver)
 
     def _add_again(self, table: Relation, addition: Addition, statement: str) -> Iterator[str]:
         if addition.kind == "INDEX" and addition.name:
@@ -104,10 +106,32 @@ _submit_python_job = LocalEnvironment.submit_python_job
 
 
 def _join_our_database(self: LocalEnvironment, credentials: Any, plugins: Any = None) -> Any:
-    """DuckDB shares an open database only with those who give the same address."""
-    credentials = copy.copy(credentials)
-    credentials.path = shared_file(Path(credentials.path)).address
-    return Environment.initialize_db(credentials, plugins)
+    """DuckDB shares an open database only with those who give the same address. Our engine has set it up."""
+    return duckdb.connect(shared_file(Path(credentials.path)).address)
+
+
+def start_plugins(adapter: Any) -> None:
+    """The adapter would do this as it opens a connection of its own, and a run of tests opens none."""
+    with DuckDBConnectionManager._LOCK:
+        if not DuckDBConnectionManager._ENV:
+            DuckDBConnectionManager._ENV = LocalEnvironment(adapter.config.credentials)
+
+
+_load_source = LocalEnvironment.load_source
+
+
+def _load_source_in_transaction(self: LocalEnvironment, plugin: str, source: Any) -> None:
+    """dbt would load it through a second connection, whose table our transaction could not see."""
+    lent = getattr(getattr(FACTORY.adapters["duckdb"], "lent", None), "connection", None)
+    if not lent:
+        return _load_source(self, plugin, source)
+    kept_open = SimpleNamespace(
+        execute=lent.driver.execute, register=lent.driver.register, close=lambda: None
+    )
+    kept_open.cursor = lambda: kept_open
+    environment: Any = SimpleNamespace(_plugins=self._plugins, lock=self.lock, handle=lambda: kept_open)
+    # A view of the plugin's rows could be read only on this connection.
+    _load_source(environment, plugin, replace(source, meta={**source.meta, "materialization": "table"}))
 
 
 OVERRIDES = AdapterOverrides(
@@ -120,6 +144,7 @@ OVERRIDES = AdapterOverrides(
         # Our engine keeps the file open between nodes, and checkpoints when it closes it.
         (LocalEnvironment, "checkpoint"): lambda self: None,
         (LocalEnvironment, "initialize_db"): _join_our_database,
+        (LocalEnvironment, "load_source"): _load_source_in_transaction,
     },
     needs_project_folder=True,
 )

@@ -2,8 +2,10 @@
 
 import threading
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import duckdb
 
@@ -14,12 +16,17 @@ from pipelines.core.graph import Relation
 from pipelines.engines.duckdb.claims import FileClaims
 from pipelines.engines.duckdb.file import FileVersion, shared_file
 from pipelines.engines.duckdb.lookup import look_up
+from pipelines.engines.duckdb.plugin_sources import PLUGIN_ROWS, plugin_source
 from pipelines.engines.duckdb.records import DuckDBRecords
 from pipelines.engines.duckdb.settings import DuckDBSettings
 from pipelines.engines.duckdb.signals import DuckDBSignals
 
+if TYPE_CHECKING:
+    from pipelines.engines.duckdb.profile import Profile
+
 _MOST_NAMES_IN_A_FILTER = 100
 _MOST_NAMES_TO_LOOK_UP = 4  # one by one; for more, listing the catalog is quicker
+_LOADED_EXTENSION = "SELECT 1 FROM duckdb_extensions() WHERE loaded AND extension_name = lower($name)"
 TABLES_AND_VIEWS = """
     SELECT database_name, schema_name, table_name AS name, 'table' AS kind FROM duckdb_tables() UNION ALL
     SELECT database_name, schema_name, view_name, 'view' FROM duckdb_views() WHERE NOT internal
@@ -61,9 +68,10 @@ class DuckDBEngine(Engine[DuckDBSettings]):
                 self._cursors[thread] = cursor
                 self._at_start.versions = FileVersion(self._file.openings, self._file.outside_writes)
                 try:
-                    for extension in self.settings.extensions:
-                        cursor.install_extension(extension)
-                        cursor.load_extension(extension)
+                    if self.settings.extensions or self.settings.needs_dbt:
+                        self._file.set_up(repr(self.settings), lambda: self._set_up(cursor))
+                    if self.settings.plugins:
+                        self.profile.configure(cursor)
                     for setting, value in self.settings.settings.items():
                         cursor.execute(f"SET {self.quote(setting)} = {self.literal(str(value))}")
                     yield cursor
@@ -72,9 +80,25 @@ class DuckDBEngine(Engine[DuckDBSettings]):
         except duckdb.Error as error:
             raise EngineError(str(error)) from None
 
+    def _set_up(self, cursor: duckdb.DuckDBPyConnection) -> AbstractContextManager[object]:
+        for name in (each for each in self.settings.extensions if isinstance(each, str)):
+            # DuckDB would download even an extension that is built in.
+            if not cursor.execute(_LOADED_EXTENSION, {"name": name}).fetchall():
+                cursor.install_extension(name)
+                cursor.load_extension(name)
+        return self.profile.applied(self._file.address) if self.settings.needs_dbt else nullcontext()
+
+    @cached_property
+    def profile(self) -> "Profile":
+        from pipelines.engines.duckdb.profile import Profile
+
+        return Profile(self.name, self.settings)
+
     @contextmanager
-    def reading_files(self, folder: Path) -> Iterator[None]:
-        with self.session():
+    def reading_files(self, sql: str, folder: Path) -> Iterator[None]:
+        with self.session() as cursor:
+            if source := plugin_source(sql):
+                cursor.register(PLUGIN_ROWS, self.profile.source_rows(source, folder))
             self.execute(f"SET file_search_path = {self.literal(str(folder))}")
             yield
 
@@ -128,8 +152,10 @@ class DuckDBEngine(Engine[DuckDBSettings]):
     def server_version(self) -> str:
         return f"DuckDB {duckdb.__version__}"
 
-    def _catalog(self, schemas: Collection[str], names: Collection[str] = ()) -> list[Row]:
-        if not schemas or not self._file.path.exists():
+    def _catalog(
+        self, schemas: Collection[str], names: Collection[str] = (), database: str | None = None
+    ) -> list[Row]:
+        if not schemas or not (database or self._file.path.exists()):
             return []
 
         def among(column: str, values: Collection[str]) -> str:
@@ -139,26 +165,34 @@ class DuckDBEngine(Engine[DuckDBSettings]):
         named = among("name", names) if 0 < len(names) <= _MOST_NAMES_IN_A_FILTER else "true"
         return self.query(
             f"SELECT schema_name, name, kind FROM ({TABLES_AND_VIEWS}) "
-            f"WHERE database_name = current_database() AND {among('schema_name', schemas)} AND {named}"
+            f"WHERE {self._is_in(database)} AND {among('schema_name', schemas)} AND {named}"
         )
 
+    def _is_in(self, database: str | None) -> str:
+        return f"lower(database_name) = lower({self.literal(database) if database else 'current_database()'})"
+
     def kinds(self, relations: Collection[Relation]) -> dict[Relation, str]:
-        if 0 < len(relations) <= _MOST_NAMES_TO_LOOK_UP and self._file.path.exists():
+        is_few = 0 < len(relations) <= _MOST_NAMES_TO_LOOK_UP
+        if is_few and self._file.path.exists() and not self.settings.attach:
             with self.session() as cursor:
                 own = self.settings.default_database
                 known = {each: look_up(cursor, own, each.schema, each.name) for each in relations}
             if "unknown" not in known.values():
                 return {relation: kind for relation, kind in known.items() if kind != "absent"}
-        rows = self._catalog({relation.schema for relation in relations}, {r.name for r in relations})
-        found = {(row["schema_name"].lower(), row["name"].lower()): row["kind"] for row in rows}
+        schemas, names = {relation.schema for relation in relations}, {r.name for r in relations}
+        found = {
+            (database, row["schema_name"].lower(), row["name"].lower()): row["kind"]
+            for database in {relation.database for relation in relations}
+            for row in self._catalog(schemas, names, database)
+        }
         return {
             relation: kind
             for relation in relations
-            if (kind := found.get((relation.schema.lower(), relation.name.lower())))
+            if (kind := found.get((relation.database, relation.schema.lower(), relation.name.lower())))
         }
 
     def tables(self, schema: str, database: str | None = None) -> dict[str, str]:
-        return {row["name"]: row["kind"] for row in self._catalog([schema])}
+        return {row["name"]: row["kind"] for row in self._catalog([schema], (), database)}
 
     def columns(self, relation: Relation) -> dict[str, str]:
         return {
@@ -166,13 +200,14 @@ class DuckDBEngine(Engine[DuckDBSettings]):
         }
 
     def schemas(self, database: str | None = None) -> set[str]:
-        if not self._file.path.exists():
+        if not (database or self._file.path.exists()):
             return set()
-        rows = self.query("SELECT schema_name FROM duckdb_schemas() WHERE database_name = current_database()")
+        rows = self.query(f"SELECT schema_name FROM duckdb_schemas() WHERE {self._is_in(database)}")
         return {row["schema_name"] for row in rows}
 
     def render(self, relation: Relation) -> str:
-        # A schema with the same name as the file is ambiguous unless the database is given too.
-        if relation.schema.lower() == self.settings.default_database.lower():
-            relation = relation._replace(database=self.settings.default_database)
+        # A schema with the same name as a database is ambiguous unless its own database is given too.
+        own = self.settings.default_database
+        if relation.schema.lower() == own.lower() or self.settings.is_attached(relation.schema):
+            relation = relation._replace(database=relation.database or own)
         return super().render(relation)

@@ -16,8 +16,8 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,6 +69,7 @@ class SharedFile:
         self._database: duckdb.DuckDBPyConnection | None = None
         self._descriptor: int | None = None
         self._lock = ExitStack()
+        self._set_up: set[object] = set()  # the names given to `set_up` since the file was opened
         self._opened_at = 0.0
         self._last_seen = b"", 0  # the header and the write-ahead log's size, when last opened or closed
         self._needs_checkpoint = False
@@ -96,6 +97,14 @@ class SharedFile:
                 self._users -= 1
                 self._note_user(user)
                 self._close_if_unused()
+
+    def set_up(self, name: object, setup: Callable[[], AbstractContextManager[object]]) -> None:
+        """Within `use`, enters `setup` once for each opening of the file, and leaves it as that closes."""
+        with self._mutex:
+            if name not in self._set_up:
+                self._lock.enter_context(setup())
+                self._lock.callback(self._set_up.remove, name)
+                self._set_up.add(name)
 
     def _note_user(self, user: object) -> None:
         self.outside_writes += user is not self._last_user

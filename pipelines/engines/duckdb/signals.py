@@ -46,10 +46,12 @@ class DuckDBSignals(Signals):
     def reread(self, relation: Relation) -> str:
         with self.engine.session():
             writes, signal = self._last.get(relation, (None, ""))
-            return signal if writes == self.engine.file_version.outside_writes else self.read(relation)
+            # Writes to attached databases are not counted, and any view may read one.
+            is_same = writes == self.engine.file_version.outside_writes and not self.engine.settings.attach
+            return signal if is_same else self.read(relation)
 
     def read_files(self, sql: str, folder: Path) -> str:
-        with self.engine.reading_files(folder):
+        with self.engine.reading_files(sql, folder):
             try:
                 return self._checksum(sql)
             except EngineError as error:
@@ -74,8 +76,10 @@ class DuckDBSignals(Signals):
         return extend_signal(fingerprint(columns, [totals]), fingerprint(added))
 
     def stamp(self) -> Hashable | None:
+        if (attached := self.engine.settings.attached_files) is None:
+            return None
         stats = []
-        for file in (self._file.path, self._file.log_path):
+        for file in (self._file.path, self._file.log_path, *attached):
             with suppress(FileNotFoundError):
                 stats.append(file.stat())
         if any(abs(time.time_ns() - stat.st_mtime_ns) < _CLOCK_TICK_NS for stat in stats):
