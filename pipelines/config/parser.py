@@ -37,6 +37,7 @@ class _Overlay(Section):
     transfers: Tables = {}
     schedules: Tables = {}
     defer: bool | None = None
+    branch_may_write: TextList = ()
 
 
 class _Document(_Overlay):
@@ -102,6 +103,8 @@ class _Parser:
         definitions = {name: [layer.engines.get(name, {}) for layer in layers] for name in engines}
         self.origins = {name: found for name in engines if (found := _origin(definitions[name]))}
         in_production = overlays.get("prod", _Overlay()).projects
+        places = {"branch_may_write": document, f"env.{env}.branch_may_write": overlay}
+        writable = [self.writable(each, where) for where, t in places.items() for each in t.branch_may_write]
         return Config(
             file=self.file,
             env=env,
@@ -132,6 +135,8 @@ class _Parser:
             migrations={name: migration for name, (migration, _) in self.origins.items()},
             variables=self.variables,
             warnings=tuple(self.warnings),
+            branch_may_write=tuple(entry for entry, is_file in writable if not is_file),
+            branch_may_write_files=tuple(entry for entry, is_file in writable if is_file),
         )
 
     def defer(self, *layers: _Overlay) -> bool:
@@ -243,6 +248,18 @@ class _Parser:
         if relation.database == self.engines[engine].default_database:
             relation = relation._replace(database=None)
         return make_key(engine, relation)
+
+    def writable(self, entry: str, where: str) -> tuple[str, bool]:
+        """An entry of `branch_may_write`, and whether it is a path or a URL."""
+        if "://" in entry:
+            return entry.rstrip("/"), True
+        if entry.startswith(("/", "./", "../", "~")):
+            return self.path(entry, where), True
+        engine, *parts = entry.split("/")
+        if not (1 <= len(parts) <= 3 and all(parts)) or "*" in entry:
+            self.fail(where, f"write '{entry}' as engine/schema, engine/schema/table, or ./folder.")
+        self.known_engine(engine, where)
+        return entry, False
 
     def keyed(self, entries: Iterable[Entry]) -> Iterable[Entry]:
         """Gives each asset key its canonical spelling, and refuses two entries for one table."""

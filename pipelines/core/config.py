@@ -100,6 +100,9 @@ class Config:
     variables: Mapping[str, bool]  # the environment variables that were read, and whether each is required
     warnings: tuple[str, ...]
     has_command_vars: bool = False  # the projects' vars include those of `--vars`
+    # What a branch may write besides its own: keys of schemas and tables, and absolute paths or URLs.
+    branch_may_write: tuple[str, ...] = ()
+    branch_may_write_files: tuple[str, ...] = ()
 
     @property
     def root(self) -> Path:

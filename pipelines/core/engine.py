@@ -5,12 +5,15 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain, count
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from pipelines.core.errors import EngineError, UsageError
 from pipelines.core.graph import Relation
 from pipelines.core.record_table import RecordTable
 from pipelines.core.settings import Capabilities, EngineSettings
+
+if TYPE_CHECKING:
+    from pipelines.sql.inspector import Inspector
 
 Row = dict[str, Any]
 Parameters = Mapping[str, Any] | None
@@ -113,6 +116,9 @@ class Engine(ABC, Generic[Settings]):
     claims: Claims
     signals: Signals
     text_type = "VARCHAR"
+    # Set if statements write files on this machine. It has a folder for each branch, named after the
+    # branch's state schema, which `drop_schema` removes with that schema.
+    files_folder: Path | None = None
 
     def __init__(self, name: str, settings: Settings) -> None:
         self.name = name
@@ -174,6 +180,10 @@ class Engine(ABC, Generic[Settings]):
 
     def close(self) -> None:
         """Drops idle connections. The engine reconnects when it is next used."""
+
+    def inspector(self) -> "type[Inspector] | None":
+        """Tells a branch's guard what statements write. Without one, the guard goes by their text alone."""
+        return None
 
     def server_version(self) -> str | None:
         """The server's own account of its version, or None for a service that has none."""

@@ -14,6 +14,7 @@ from types import ModuleType
 from pipelines.core.errors import EngineError, UsageError
 from pipelines.core.graph import Step, split_key
 from pipelines.core.naming import Names
+from pipelines.sql.guard import Guard, Refused
 from pipelines.workspace import Workspace
 
 _RETRY_SECONDS = 10
@@ -33,7 +34,17 @@ def prime_streams(workspace: Workspace, names: Names, steps: Collection[Step]) -
     for key in fed and fed.intersection(step.id for step in workspace.graph.with_needs(steps)):
         engine, table = workspace.engine(workspace.graph.nodes[key].engine), names.relation(key)
         if not engine.kind(table) and (feeder := feeder_of(workspace, key)):
+            _check_may_feed(workspace, key)
             feeder.prime(engine, table)
+
+
+def _check_may_feed(workspace: Workspace, key: str) -> None:
+    """A stream on a server is production's source too."""
+    engine, names = workspace.engine(split_key(key)[0]), Names(workspace.config, workspace.graph)
+    if engine.capabilities.shared and not workspace.config.production:
+        Guard(engine, names).check_relation(
+            names.relation(key), f"feeder = {workspace.config.streams[key].feeder}"
+        )
 
 
 def run_feeder(config_file: Path, env: str | None, key: str) -> None:
@@ -43,6 +54,11 @@ def run_feeder(config_file: Path, env: str | None, key: str) -> None:
     workspace = Workspace.load(config_file, env)
     engine = workspace.engine(split_key(key)[0])
     table = Names(workspace.config, workspace.graph).relation(key)
+    try:
+        _check_may_feed(workspace, key)
+    except Refused as error:
+        print(f"{key} is not fed. {error}", file=sys.stderr)
+        return
     while feeder := feeder_of(workspace, key):
         try:
             if not engine.kind(table):

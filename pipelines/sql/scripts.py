@@ -1,6 +1,6 @@
 """Splits BigQuery scripts into statements, and joins them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from pipelines.sql.tokens import Token, tokenize
@@ -13,8 +13,12 @@ Statement = Sequence[Token]
 
 def statements(sql: str) -> Iterator[Statement]:
     """Each simple statement, without the IF, BEGIN or loop that it may be the first of."""
+    return statements_among(tokenize(sql))
+
+
+def statements_among(tokens: Iterable[Token]) -> Iterator[Statement]:
     pending: list[Token] = []
-    for token in [*tokenize(sql), *tokenize(";")]:
+    for token in [*tokens, *tokenize(";")]:
         # A procedure's heading runs straight into the first statement of its body.
         in_procedure = token.word == "BEGIN" and any(before.word == "PROCEDURE" for before in pending[:4])
         if token.text != ";" and not (in_procedure and not token.depth):

@@ -1,7 +1,7 @@
 """Splits SQL into tokens. Unlike a parser, it accepts any text."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -78,13 +78,18 @@ class Token(NamedTuple):
 
 def syntax_of(dialect: str) -> Syntax:
     """The lexical rules for one of sqlglot's dialect names."""
-    return BIGQUERY if dialect == "bigquery" else STANDARD
+    return BIGQUERY if dialect in ("bigquery", "databricks", "hive", "spark") else STANDARD
 
 
 def tokenize(sql: str, syntax: Syntax = BIGQUERY, *, paths: bool = True) -> list[Token]:
     """With `paths`, each of `a.b.c` and `@name` is one token. Without, each word and symbol is its own."""
+    return list(scan(sql, syntax, paths=paths))
+
+
+def scan(sql: str, syntax: Syntax, *, paths: bool = True) -> Iterator[Token]:
+    """Like `tokenize`, for a caller that may not need all of the tokens."""
     next_token = _pattern(syntax, paths).match
-    tokens, depth, end = [], 0, 0
+    depth, end = 0, 0
     while match := next_token(sql, end):
         kind = match.lastgroup or "other"
         start, end = match.span(kind)
@@ -95,9 +100,16 @@ def tokenize(sql: str, syntax: Syntax = BIGQUERY, *, paths: bool = True) -> list
             text, kind, end = sql[start:], "unclosed", len(sql)
         if kind != "comment":
             depth -= text == ")"
-            tokens.append(Token(text, text.upper(), start, kind, depth))
+            yield Token(text, text.upper(), start, kind, depth)
             depth += text == "("
-    return tokens
+
+
+def string_value(token: Token) -> str:
+    """A string without its quotes. Escapes with a backslash are left as they are."""
+    if token.text[0] == "$":
+        return token.text[token.text.index("$", 1) + 1 : token.text.rindex("$", 0, -1)]
+    quote = token.text[-1]
+    return token.text[token.text.index(quote) + 1 : -1].replace(quote * 2, quote)
 
 
 def replace(sql: str, replacements: Iterable[tuple[Token, str]]) -> str:

@@ -7,8 +7,7 @@ import pytest
 from pipelines.branches.names import Owner
 from pipelines.branches.ownership import Ownership, Schema
 from pipelines.core.errors import UsageError
-from pipelines.sql.tokens import BIGQUERY, STANDARD
-from pipelines.tools.dbt.production_guard import ProductionGuard
+from pipelines.sql.guard import Guard
 from tests.support import servers
 from tests.support.shop import command, open_shop, schemas, total
 
@@ -109,7 +108,7 @@ def test_a_hook_with_a_hard_coded_schema_is_refused(project, monkeypatch):
     assert "would write to production" in str(shop.build().failed)
     assert len(shop.sql("db", "FROM sales.orders")) == 3
 
-    guard = ProductionGuard(shop.workspace.names(create=False), "db", STANDARD)
+    guard = Guard(shop.workspace.engine("db"), shop.workspace.names(create=False))
     for sql in [
         'select 1; INSERT OR REPLACE INTO "db"."Sales"."log" VALUES (1)',
         'do $body$ begin delete from "sales"."orders"; end $body$',
@@ -121,11 +120,14 @@ def test_a_hook_with_a_hard_coded_schema_is_refused(project, monkeypatch):
         with pytest.raises(UsageError):
             guard.check(sql)
     with pytest.raises(UsageError):
-        ProductionGuard(shop.workspace.names(create=False), "db", BIGQUERY).check(
-            "# it's\nmerge `my-project.reports.revenue` t using x on true when matched then delete"
+        guard.check(
+            "# it's\nmerge `my-project.reports.revenue` t using x on true when matched then delete",
+            dialect="bigquery",
         )
     guard.check("insert into feat_a_sales.orders select * from sales.orders -- delete from sales.orders")
-    guard.check("create schema if not exists sales; insert into raw.log values ('drop table sales.orders')")
+    guard.check(
+        "create schema if not exists sales; insert into feat_a_sales.log values ('drop table sales.a')"
+    )
 
 
 def test_a_running_process_follows_a_checkout_and_a_clean(project, git, monkeypatch):

@@ -36,6 +36,7 @@ class BigQueryDbt(DbtBackend):
     """Also labels dbt's jobs, reports their cost, and prices a model with a dry run."""
 
     engine: "BigQueryEngine"
+    adapter_overrides = internals.OVERRIDES
     reported = (*DbtBackend.reported, "bytes_processed", "bytes_billed", "slot_ms", "job_id")
 
     @classmethod

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from copy import copy, deepcopy
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -13,6 +13,8 @@ from dbt.context.providers import generate_runtime_model_context
 from dbt_common.exceptions import DbtBaseException, DbtRuntimeError
 
 from pipelines.core.graph import Relation
+from pipelines.tools.dbt.internals.guarding import Written, arguments, guard_method
+from pipelines.tools.dbt.internals.invocation import AdapterOverrides
 from pipelines.tools.dbt.internals.runner import NodeRunner, RunResult
 
 if TYPE_CHECKING:
@@ -32,6 +34,30 @@ _FREE_METHODS = (
     "parse_partition_by",
     "quote",
     "quote_as_configured",
+)
+
+
+def _table(database: str, schema: str, name: str) -> Written:
+    return lambda given: [Relation(given[schema], given[name], given[database])]
+
+
+def _granted_dataset(given: Mapping[str, Any]) -> list[Relation]:
+    return [Relation(given["grant_target_dict"]["dataset"], "", given["grant_target_dict"]["project"])]
+
+
+OVERRIDES = AdapterOverrides(
+    api_writes={
+        **dict.fromkeys(
+            ("alter_table_add_columns", "alter_table_add_remove_columns", "update_columns"),
+            arguments("relation"),
+        ),
+        "copy_table": arguments("destination"),
+        "grant_access_to": _granted_dataset,
+        "load_dataframe": _table("database", "schema", "table_name"),
+        "sync_struct_columns": arguments("target_relation"),
+        "update_table_description": _table("database", "schema", "identifier"),
+        "upload_file": _table("database", "table_schema", "table_name"),
+    }
 )
 
 
@@ -64,6 +90,7 @@ def track_jobs(runner: NodeRunner, engine: "BigQueryEngine") -> None:
     }
     # The adapter's own method starts a job, and does not look where the data is.
     runner.adapter.create_schema = lambda relation: engine.create_schema(relation.schema, relation.database)
+    guard_method(runner.adapter, "create_schema")
 
 
 @contextmanager

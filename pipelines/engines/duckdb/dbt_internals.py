@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from dbt.adapters.factory import FACTORY
 from pipelines.core.cancellation import abandoning
 from pipelines.core.engine import Engine
 from pipelines.core.graph import Relation
+from pipelines.engines.duckdb import python_models
 from pipelines.engines.duckdb.attached import AttachedWrites
 from pipelines.engines.duckdb.attachments import present_indexes
 from pipelines.engines.duckdb.engine import TABLES_AND_VIEWS, DuckDBEngine
@@ -105,6 +107,17 @@ class _Adapter(UncachedRelations):
 _submit_python_job = LocalEnvironment.submit_python_job
 
 
+def _run_python_model(environment: LocalEnvironment, handle: Any, *job: Any) -> Any:
+    """Nothing can interrupt a Python model, so a cancelled run closes its connection and leaves it behind."""
+    guard = getattr(FACTORY.adapters["duckdb"], "branch_guard", None)
+
+    def run() -> Any:
+        with python_models.guarded(guard, handle.cursor()._cursor) if guard else nullcontext():
+            return _submit_python_job(environment, handle, *job)
+
+    return abandoning(run)
+
+
 def _join_our_database(self: LocalEnvironment, credentials: Any, plugins: Any = None) -> Any:
     """DuckDB shares an open database only with those who give the same address. Our engine has set it up."""
     return duckdb.connect(shared_file(Path(credentials.path)).address)
@@ -139,8 +152,7 @@ OVERRIDES = AdapterOverrides(
     patches={
         (DuckDBConnectionManager, "_ENV"): None,  # the adapter's one open database
         (DuckDBConnectionManager, "_LOGGED_MESSAGES"): set(),
-        # Nothing can interrupt a Python model, so a cancelled run closes its connection and leaves it behind.
-        (LocalEnvironment, "submit_python_job"): lambda *job: abandoning(lambda: _submit_python_job(*job)),
+        (LocalEnvironment, "submit_python_job"): _run_python_model,
         # Our engine keeps the file open between nodes, and checkpoints when it closes it.
         (LocalEnvironment, "checkpoint"): lambda self: None,
         (LocalEnvironment, "initialize_db"): _join_our_database,

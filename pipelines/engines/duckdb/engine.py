@@ -1,5 +1,6 @@
 """DuckDB: the embedded default, one file per engine."""
 
+import shutil
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -15,6 +16,7 @@ from pipelines.core.errors import EngineError
 from pipelines.core.graph import Relation
 from pipelines.engines.duckdb.claims import FileClaims
 from pipelines.engines.duckdb.file import FileVersion, shared_file
+from pipelines.engines.duckdb.inspector import DuckDBInspector
 from pipelines.engines.duckdb.lookup import look_up
 from pipelines.engines.duckdb.plugin_sources import PLUGIN_ROWS, plugin_source
 from pipelines.engines.duckdb.records import DuckDBRecords
@@ -39,6 +41,7 @@ class DuckDBEngine(Engine[DuckDBSettings]):
     def __init__(self, name: str, settings: DuckDBSettings) -> None:
         super().__init__(name, settings)
         self._file = shared_file(settings.path)
+        self.files_folder: Path = settings.path.with_name(f"{settings.path.name}.branches")
         self.records = DuckDBRecords(self)
         self.claims = FileClaims(self._file.locks_dir)
         self.signals = DuckDBSignals(self, self._file)
@@ -148,6 +151,14 @@ class DuckDBEngine(Engine[DuckDBSettings]):
 
     def close(self) -> None:
         self._file.close_if_idle()
+
+    def inspector(self) -> type[DuckDBInspector]:
+        return DuckDBInspector
+
+    def drop_schema(self, schema: str, database: str | None = None) -> None:
+        if (files := self.files_folder / schema).parent == self.files_folder and files.is_dir():
+            shutil.rmtree(files)
+        super().drop_schema(schema, database)
 
     def server_version(self) -> str:
         return f"DuckDB {duckdb.__version__}"

@@ -14,6 +14,7 @@ from pipelines.core.record_table import RecordTable
 from pipelines.engines.pgwire.engine import WireEngine
 from pipelines.engines.postgres.claims import AdvisoryLocks, lock_id
 from pipelines.engines.postgres.cloning import copy_table
+from pipelines.engines.postgres.inspector import PostgresInspector
 from pipelines.engines.postgres.settings import PostgresSettings
 from pipelines.engines.postgres.signals import PostgresSignals
 
@@ -76,6 +77,9 @@ class PostgresEngine(WireEngine[PostgresSettings]):
                 with suppress(psycopg2.Error), link.cursor() as cursor:
                     cursor.execute("ROLLBACK")
                 raise
+
+    def inspector(self) -> type[PostgresInspector]:
+        return PostgresInspector
 
     def _kinds_in(self, schemas: Collection[str]) -> dict[Relation, str]:
         rows = self.query(

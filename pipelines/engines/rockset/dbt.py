@@ -9,9 +9,19 @@ from pipelines.core.errors import EngineError, UsageError
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Node, Refresh
 from pipelines.tools.dbt.backend import DbtBackend, Kind
+from pipelines.tools.dbt.internals.guarding import arguments
+from pipelines.tools.dbt.internals.invocation import AdapterOverrides
 
 if TYPE_CHECKING:  # it needs the optional SDK
     from pipelines.engines.rockset.engine import RocksetEngine
+
+_API_WRITES = (
+    "add_incremental_docs",
+    "create_or_update_query_lambda",
+    "create_table",
+    "create_view",
+    "load_seed",
+)
 
 
 class RocksetDbt(DbtBackend):
@@ -19,6 +29,7 @@ class RocksetDbt(DbtBackend):
 
     engine: "RocksetEngine"
     materializations = {"query_lambda": Kind("query_lambda", Refresh.LIVE, has_table=False)}
+    adapter_overrides = AdapterOverrides(api_writes=dict.fromkeys(_API_WRITES, arguments("relation")))
 
     @classmethod
     def adjust_nodes(cls, nodes: list[Node]) -> list[Node]:

@@ -12,6 +12,7 @@ from pipelines.core.builder import SAMPLE_ROWS, Attempt, Builder, Built, RunCont
 from pipelines.core.errors import PipelinesError, UsageError
 from pipelines.core.graph import Check, Node, Relation
 from pipelines.core.naming import Names
+from pipelines.sql.guard import Guard
 from pipelines.sql.scripts import script_of, split_query, terminated
 from pipelines.tools.dataform.actions import Action, Actions
 from pipelines.tools.dataform.backend import Backend
@@ -33,6 +34,7 @@ class SqlxBuilder(Builder):
         self._actions = actions
         self._engine = run.workspace.engine(actions.engine)
         self._resolver = Resolver(actions, run.names)
+        self._guard = Guard(self._engine, run.names) if run.names.schemas else None
         self._backend = self._make_backend(run.names)
         self._schemas: set[tuple[str, str | None]] = set()
         self._kinds: dict[Relation, str | None] = {}
@@ -70,14 +72,14 @@ class SqlxBuilder(Builder):
         if action.kind == "operation":
             scripts = [script for script in action.spec.get("queries", ()) if terminated(script)]
             for script in scripts:
-                self._resolver.guard(action, script)
+                self._resolver.guard(self._guard, action, script)
             self._ensure_schema(relation)
             return self._backend.run_operation(action, relation if node.has_table else None, scripts, attempt)
         kinds = self._kinds
         existing = kinds.pop(relation) if relation in kinds else self._engine.kind(relation)
         # As in Dataform, what an operation made earlier in this run does not count as history.
         build = TableBuild.plan(action, relation, existing, attempt.full_refresh or not attempt.exists)
-        self._resolver.guard(action, script_of(build.before, build.query, build.after))
+        self._resolver.guard(self._guard, action, script_of(build.before, build.query, build.after))
         if build.incremental and attempt.full_refresh:
             self.run.log(f"{node.key} is protected, so it keeps its rows through a full refresh.")
         if not existing:
@@ -88,7 +90,7 @@ class SqlxBuilder(Builder):
         action, relation = self._actions.by_id[node.native_id], self.run.names.relation(node.key)
         if with_hooks and action.kind in ("table", "incremental"):
             build = TableBuild.plan(action, relation, "table", bool(detail.get("whole")))
-            self._resolver.guard(action, script_of(build.before, build.after))
+            self._resolver.guard(self._guard, action, script_of(build.before, build.after))
             self._backend.finish(build)
 
     def is_atomic(self, node: Node) -> bool:
@@ -108,7 +110,7 @@ class SqlxBuilder(Builder):
         if action.kind == "test":
             return run_unit_test(backend, action)
         query = split_query(action.spec.get("query", ""))[0]
-        self._resolver.guard(action, query)
+        self._resolver.guard(self._guard, action, query)
         with self._engine.session():
             failing = backend.count(query)
             sample = backend.rows(query, limit=SAMPLE_ROWS) if failing else []

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from functools import lru_cache
 
-from pipelines.core.errors import UsageError
 from pipelines.core.graph import Relation
 from pipelines.core.naming import Names
 from pipelines.sql.effects import writes
+from pipelines.sql.guard import Guard, Refused
 from pipelines.sql.tokens import Token, replace, tokenize
 from pipelines.tools.dataform.actions import Action, Actions, relation_of
 
@@ -36,26 +36,13 @@ class Resolver:
         """The physical name of each path in `sql` that may be a table."""
         return list(dict.fromkeys(self.resolve(written) for _, written in _mentions(sql)))
 
-    def guard(self, action: Action, script: str) -> None:
-        """On a branch, refuses a script that could write outside the branch's schemas."""
-        if not self._names.schemas:
-            return
-        for write in writes(script):
-            statement = " ".join(script[write.start : write.end].split())[:80]
-            if len(write.target) not in (2, 3):
-                problem = "may write to production: what it writes cannot be told from its text"
-            elif not self._is_built_by_branch(relation := relation_of(write.target)):
-                problem = f"would write to {relation}, which is outside the branch's schemas"
-            else:
-                continue
-            raise UsageError(
-                f'{action.file}: refused on a branch, because "{statement}" {problem}. Write only to '
-                "self() or to ref() of what this project builds, or run it with --env prod."
-            )
-
-    def _is_built_by_branch(self, written: Relation) -> bool:
-        node = self._names.graph.nodes.get(self._actions.key(written)) if written.name else None
-        return node is not None and not node.external and node.key not in self._names.deferred
+    def guard(self, guard: Guard | None, action: Action, script: str) -> None:
+        """On a branch, refuses a script that could write outside the branch."""
+        try:
+            if guard:
+                guard.check(self.rewrite(script, lambda table: f"`{table}`"), dialect="bigquery")
+        except Refused as error:
+            raise Refused(f"{action.file}: {error}") from None
 
     def _normalized(self, written: Relation) -> Relation:
         return written._replace(database=None) if written.database == self._default else written

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 from pipelines.core.builder import Attempt, Built
-from pipelines.core.engine import Engine, Row
+from pipelines.core.engine import Engine, Row, Stats
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Relation
 from pipelines.googlesql import Script
 from pipelines.sql.effects import without_writes, writes
+from pipelines.sql.guard import Guard
 from pipelines.sql.tokens import tokenize
 from pipelines.tools.dataform.actions import Action, relation_of
 from pipelines.tools.dataform.backend import Backend
@@ -20,8 +23,27 @@ _TARGET, _STAGE = Relation("pipelines_own", "target"), Relation("pipelines_own",
 _DROPS = (["DROP", "TABLE"], ["DROP", "VIEW"])
 
 
+class _Watched:
+    """An engine whose statements are watched for what their text does not show, such as a write to a view."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._guard.engine, name)
+
+    def execute(self, sql: str) -> Stats:
+        with self._guard.engine.session() as connection:
+            return self._guard.send(sql, connection, self._guard.engine.execute)
+
+
 class TranslatedBackend(Backend[Engine]):
     """The default backend. Each build, with its pre- and post-operations, is one transaction."""
+
+    @cached_property
+    def _watched(self) -> Any:
+        """The engine, for running the project's own SQL."""
+        return _Watched(Guard(self._engine, self._names)) if self._names.schemas else self._engine
 
     def _script(self, draft: Draft | None = None, stage: Relation | None = None) -> Script:
         def resolve(written: Relation) -> Relation:
@@ -31,7 +53,7 @@ class TranslatedBackend(Backend[Engine]):
             return stage if stage and written == _STAGE else found
 
         actions = self._actions
-        return Script(self._engine, actions.translator, Relation, resolve, actions.function_definition)
+        return Script(self._watched, actions.translator, Relation, resolve, actions.function_definition)
 
     def write(self, build: TableBuild, attempt: Attempt) -> Built:
         draft = new_draft(self._engine, self._names, build.action.key, attempt)
@@ -76,12 +98,14 @@ class TranslatedBackend(Backend[Engine]):
         if in_place and existing != build.stored_as:
             engine.drop(build.relation)
         what = f"{'OR REPLACE ' if in_place else ''}{build.stored_as.upper()}"
-        engine.execute(f"CREATE {what} {engine.render(draft.location)} AS {query}")
+        self._watched.execute(f"CREATE {what} {engine.render(draft.location)} AS {query}")
         return Built()
 
     def _add_rows(self, build: TableBuild, script: Script, draft: Draft) -> Built:
         engine, stage = self._engine, self._engine.render(build.stage)
-        count = engine.execute(f"CREATE TABLE {stage} AS {script.select(build.query)}")["rows_affected"]
+        count = self._watched.execute(f"CREATE TABLE {stage} AS {script.select(build.query)}")[
+            "rows_affected"
+        ]
         change = schema_change(build, engine.columns(draft.location), engine.columns(build.stage))
         if change.added or change.dropped:
             draft.before_altering()

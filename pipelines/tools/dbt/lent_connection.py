@@ -10,6 +10,7 @@ from pipelines.core.engine import Engine
 from pipelines.core.errors import Cancelled, PipelinesError
 from pipelines.core.graph import Relation
 from pipelines.sql.additions import Addition, addition_of
+from pipelines.sql.guard import Guard
 from pipelines.sql.tokens import STANDARD, Token, tokenize
 from pipelines.tools.draft import Draft
 
@@ -25,6 +26,7 @@ class LentConnection:
         self.driver = driver
         self.published: Sequence[Relation] = ()  # the tables whose hooks are running after their commits
         self.draft = draft
+        self.guard: Guard | None = None  # set on a branch
         self.postponed: list[str] = []  # statements to run after the commit
 
     def cursor(self) -> "LentCursor":
@@ -94,11 +96,19 @@ class LentCursor:
         return getattr(self._cursor, name)
 
     def execute(self, script: str, parameters: Any = None) -> Any:
+        def send(statement: str) -> None:
+            self._cursor.execute(statement, parameters)
+
+        if guard := self._connection.guard:
+            guard.check(script)
         with self._connection.transaction_of(script):
             for statement in filter(None, self._connection.adapt(script)):
                 if is_cancelled():
                     raise Cancelled
-                self._cursor.execute(statement, parameters)
+                if guard:
+                    guard.send(statement, self._connection.driver, send)
+                else:
+                    send(statement)
         return self._cursor
 
 

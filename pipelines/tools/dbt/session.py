@@ -4,17 +4,18 @@ from dataclasses import replace
 from typing import Any
 
 from pipelines.core.builder import RunContext
+from pipelines.core.engine import Engine
 from pipelines.core.errors import EngineError
 from pipelines.core.graph import Check, Node
 from pipelines.core.naming import Names
-from pipelines.sql.tokens import syntax_of
+from pipelines.sql.guard import Guard
+from pipelines.tools.dbt.internals.guarding import guard_adapter
 from pipelines.tools.dbt.internals.invocation import AdapterOverrides, Invocation
 from pipelines.tools.dbt.internals.runner import NodeRunner, Placement, RunResult
-from pipelines.tools.dbt.production_guard import ProductionGuard
 from pipelines.tools.dbt.project import DbtProject
 
 
-def _runner(project: DbtProject, names: Names, engine: str, overrides: AdapterOverrides) -> NodeRunner:
+def _runner(project: DbtProject, names: Names, engine: Engine, overrides: AdapterOverrides) -> NodeRunner:
     """The project's last runner, if its names are the same, and otherwise a new one."""
     if project.last_runner:
         known, runner = project.last_runner
@@ -22,14 +23,14 @@ def _runner(project: DbtProject, names: Names, engine: str, overrides: AdapterOv
             return runner
     built_as = {n.native_id: n.kind for n in project.fragment.nodes if n.native_id.startswith("model.")}
     placements = {id_: Placement(names.relation(key), built_as.get(id_)) for id_, key in project.keys.items()}
-    schema = names.schema(engine, project.settings.schema)
+    schema = names.schema(engine.name, project.settings.schema)
     settings = replace(project.settings, schema=schema)
     invocation = Invocation(settings, overrides, saves_sql=not project.reads_secret)
     # On a branch, whatever else dbt might write goes to a schema that the branch owns.
     runner = NodeRunner(invocation, project.encoded_manifest, placements, schema if names.schemas else None)
     if names.schemas:
-        syntax = syntax_of(project.settings.connection.capabilities.dialect)
-        runner.guard_statements(ProductionGuard(names, engine, syntax).check)
+        runner.guard = Guard(engine, names)
+        guard_adapter(runner.adapter, runner.guard, overrides)
     project.last_runner = names, runner
     return runner
 
@@ -39,7 +40,7 @@ class DbtSession:
 
     def __init__(self, run: RunContext, project: DbtProject, overrides: AdapterOverrides) -> None:
         self.engine = run.workspace.engine(run.workspace.config.projects[project.name].engine)
-        self.runner = _runner(project, run.names, self.engine.name, overrides)
+        self.runner = _runner(project, run.names, self.engine, overrides)
 
     def config(self, node: Node) -> Any:
         """The model's dbt config, with `.get(name)`."""

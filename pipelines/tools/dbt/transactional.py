@@ -21,6 +21,7 @@ class TransactionalBackend(DbtBackend):
     def _lent(self, draft: Draft | None = None) -> Iterator[LentConnection]:
         with self.engine.session() as driver:
             connection = self.connection_type(self.engine, driver, draft)
+            connection.guard = self.session.runner.guard
             with self.session.runner.using(connection):
                 yield connection
 

@@ -2,6 +2,7 @@ import pytest
 
 from pipelines.core.errors import UsageError
 from pipelines.core.naming import Names, SchemaId
+from pipelines.sql.guard import Guard
 from pipelines.tools.dataform.resolver import Resolver
 from tests.tools.dataform.team import EVENTS, everywhere, on
 
@@ -32,7 +33,7 @@ def test_a_branch_builds_beside_production_and_cannot_write_to_it(team, monkeypa
     team.builds()
     assert (team.rows("mine_out.v"), team.rows("v")) == ([(22, "out.t")], [(10, "out.t")])
     define("0", 'DELETE FROM ${ref("events")} WHERE TRUE')
-    assert "df/definitions/t.sqlx: refused on a branch" in team.failure("t")
+    assert "df/definitions/t.sqlx: Refused on a branch" in team.failure("t")
     assert (team.rows("raw.events", "id"), team.rows("mine_out.t")) == ([(1,)], [(22,)])
 
 
@@ -72,12 +73,13 @@ HARMLESS = [
 
 def test_every_kind_of_write_is_judged_by_its_target(team):
     resolver, action = resolver_on_a_branch(team)
+    guard = Guard(team.workspace.engine("w"), resolver._names)
     for script in [*HARMLESS, *(write.format("`acme-data.out.t`") for write in WRITES)]:
-        resolver.guard(action, script)
+        resolver.guard(guard, action, script)
     outside = ["raw.events", "`acme-data`.out.other", "acme-data.out.other", "`elsewhere.out.t`"]
     for script in [*UNKNOWN, *(write.format(name) for write in WRITES for name in outside)]:
-        with pytest.raises(UsageError, match="refused on a branch"):
-            resolver.guard(action, script)
+        with pytest.raises(UsageError, match="Refused on a branch"):
+            resolver.guard(guard, action, script)
 
 
 @on("bigquery")

@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import chdir, contextmanager
 from copy import copy
 from pathlib import Path
@@ -53,6 +53,8 @@ class AdapterOverrides(NamedTuple):
     mixin: type | None = None  # its methods replace the adapter's
     patches: Globals = {}  # for what a subclass cannot reach; each project gets a copy of the values
     needs_project_folder: bool = False  # it opens relative paths against this process's working directory
+    # The adapter's methods that write other than by SQL. Each gives what a call writes, from its arguments.
+    api_writes: Mapping[str, Callable[[Mapping[str, Any]], Iterable[Any]]] = {}
 
 
 class _LogForwarder(EventManager):

@@ -20,13 +20,14 @@ from dbt.node_types import RunHookType
 from dbt.selected_resources import set_selected_resources
 from dbt.task.build import BuildTask
 from dbt.task.run import MicrobatchModelRunner
-from dbt_common.exceptions import DbtBaseException, DbtRuntimeError
+from dbt_common.exceptions import DbtBaseException
 
 from pipelines.core.builder import RunContext
 from pipelines.core.cancellation import stop_if_cancelled
 from pipelines.core.engine import Engine
-from pipelines.core.errors import EngineError, UsageError
+from pipelines.core.errors import EngineError
 from pipelines.core.graph import Relation
+from pipelines.sql.guard import Guard
 from pipelines.tools.dbt.internals.invocation import Invocation, decode_manifest, set_flag, without_colours
 from pipelines.tools.dbt.lent_connection import LentConnection
 from pipelines.tools.dbt.seeds import tidy_seed
@@ -134,7 +135,8 @@ class NodeRunner:
         self._open_own_connection = self.adapter.connections.open
         self.adapter.connections.open = self._open_connection
         self.on_connect: Callable[[Any], None] = lambda driver: None  # given each connection that dbt opens
-        self.guard_statements(lambda sql: stop_if_cancelled())
+        self._stop_statements_on_cancel()
+        self.guard: Guard | None = None  # set on a branch
 
     @contextmanager
     def using(self, connection: Any) -> Iterator[None]:
@@ -153,18 +155,14 @@ class NodeRunner:
         connection.handle, connection.state = lent, "open"
         return connection
 
-    def guard_statements(self, guard: Callable[[str], None]) -> None:
-        """Passes each statement to `guard` before it is sent. `guard` refuses one by raising UsageError."""
+    def _stop_statements_on_cancel(self) -> None:
         execute = self.adapter.execute
 
-        def guarded(sql: str, *arguments: Any, **options: Any) -> Any:
-            try:
-                guard(sql)
-            except UsageError as error:
-                raise DbtRuntimeError(str(error)) from None
-            return execute(sql, *arguments, **options)
+        def unless_cancelled(*arguments: Any, **options: Any) -> Any:
+            stop_if_cancelled()
+            return execute(*arguments, **options)
 
-        self.adapter.execute = guarded
+        self.adapter.execute = unless_cancelled
 
     def _place(self, node: Any, placement: Placement) -> None:
         relation = placement.relation

@@ -1,0 +1,191 @@
+"""What a statement wrote on PostgreSQL, read from its transaction's locks and catalog rows."""
+
+import re
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+import psycopg2
+from psycopg2.extensions import STATUS_BEGIN, TRANSACTION_STATUS_IDLE
+
+from pipelines.engines.pgwire.engine import WireEngine
+from pipelines.sql.inspector import Inspector, Verify
+from pipelines.sql.queries import IRREVERSIBLE_FUNCTIONS
+from pipelines.sql.statement import Statement, Target
+
+_CALLED = re.compile(r'([\w$]+)"?\s*\(')
+_CANNOT_BE_UNDONE = re.compile(
+    rf"\b(?:setval|dblink|{IRREVERSIBLE_FUNCTIONS})\s*\(|\bcopy\b[^;]*\b(?:to\s*(?:e?'|%|\$)|program\b)",
+    re.IGNORECASE,
+)
+_MAY_DEFINE = re.compile(r"\b(?:alter|comment|create|drop|execute|grant|reassign|revoke)\b", re.IGNORECASE)
+
+_LOCATE = """
+SELECT nspname FROM pg_namespace WHERE oid IN (
+  SELECT relnamespace FROM pg_class WHERE relname = %(name)s::name AND pg_table_is_visible(oid) UNION ALL
+  SELECT pronamespace FROM pg_proc WHERE proname = %(name)s::name AND pg_function_is_visible(oid) UNION ALL
+  SELECT typnamespace FROM pg_type
+  WHERE typname = %(name)s::name AND typtype IN ('c', 'd', 'e', 'r') AND pg_type_is_visible(oid))
+"""
+_EXISTS = {
+    "SCHEMA": "SELECT 1 FROM pg_namespace WHERE nspname = %(name)s::name",
+    "EXTENSION": "SELECT 1 FROM pg_extension WHERE extname = %(name)s::name",
+}
+# Objects from 16384 on are not the server's own. Languages 12 and 13 are compiled code.
+_FUNCTIONS = """
+SELECT oid FROM pg_proc WHERE proname = ANY(%(names)s::name[]) AND oid >= 16384 AND prolang NOT IN (12, 13)
+"""
+_SOURCES = "SELECT pg_get_functiondef(oid) FROM unnest(%(oids)s::oid[]) oid"
+# Reading takes the two weakest locks, and ANALYZE the third. Dropping an object locks it too.
+_LOCKS = """
+SELECT coalesce(classid, 'pg_class'::regclass), coalesce(relation, objid) FROM pg_lock_status()
+WHERE pid = pg_backend_pid() AND locktype IN ('relation', 'object') AND coalesce(relation, objid) >= 16384
+  AND mode NOT IN ('AccessShareLock', 'RowShareLock', 'ShareUpdateExclusiveLock')
+"""
+_PG_CLASS = 1259
+# An index, a serial column's sequence and a partition count as their table.
+_RELATIONS = """
+SELECT c.oid, t.relnamespace::regnamespace::text, t.relname, c.relkind = 'f' FROM pg_class c, pg_class t
+WHERE c.oid = ANY(%(oids)s::oid[]) AND t.oid = (
+  SELECT coalesce(pg_partition_root(owner), owner) FROM coalesce((
+  SELECT refobjid FROM pg_depend WHERE c.relkind IN ('i', 'I', 'S') AND classid = 1259 AND objid = c.oid
+    AND refclassid = 1259 AND deptype IN ('a', 'i') LIMIT 1),
+  (SELECT indrelid FROM pg_index WHERE indexrelid = c.oid), c.oid) owner)
+"""
+# Those of the locked objects that are schemas or live in one. Any other belongs to a table, which is locked.
+_OBJECTS = """
+SELECT coalesce(found.schema, found.identity), CASE WHEN found.schema IS NOT NULL
+  THEN coalesce(found.name, substring(found.identity from '\\.([^(]*)')) END
+FROM unnest(%(classes)s::oid[], %(oids)s::oid[]) locked (class, id), pg_identify_object(class, id, 0) found
+WHERE class = 'pg_namespace'::regclass AND id IN (SELECT oid FROM pg_namespace) OR EXISTS (
+  SELECT FROM pg_depend WHERE (classid, objid, refclassid) = (class, id, 'pg_namespace'::regclass))
+"""
+# Grants, comments and new functions take no such lock. A visible row whose writer is in progress is ours.
+_CATALOG_ROWS = """
+SELECT DISTINCT class, id FROM (
+  SELECT xmin, tableoid, oid FROM pg_class UNION ALL
+  SELECT xmin, 1259, attrelid FROM pg_attribute UNION ALL
+  SELECT xmin, tableoid, oid FROM pg_proc UNION ALL
+  SELECT xmin, tableoid, oid FROM pg_type UNION ALL
+  SELECT xmin, tableoid, oid FROM pg_namespace UNION ALL
+  SELECT xmin, classoid, objoid FROM pg_description UNION ALL
+  SELECT xmin, classid, objid FROM pg_depend WHERE refclassid = 'pg_namespace'::regclass UNION ALL
+  SELECT xmin, 'pg_namespace'::regclass, defaclnamespace FROM pg_default_acl
+) rows (writer, class, id)
+WHERE CASE WHEN age(writer) BETWEEN -1000000 AND 0 THEN pg_xact_status((
+  pg_current_xact_id()::text::bigint - age(writer) + age(xid(pg_current_xact_id()))
+  )::text::xid8) = 'in progress' END
+"""
+# How many rows this session has written to the catalogs of what lies outside all schemas.
+_GLOBAL_CHANGES = """
+SELECT sum(pg_stat_get_xact_tuples_inserted(c) + pg_stat_get_xact_tuples_updated(c)
+  + pg_stat_get_xact_tuples_deleted(c))
+FROM unnest('{pg_authid, pg_auth_members, pg_cast, pg_database, pg_db_role_setting, pg_event_trigger,
+  pg_extension, pg_foreign_server, pg_largeobject_metadata, pg_publication, pg_publication_rel,
+  pg_subscription, pg_user_mapping}'::regclass[]) c
+"""
+
+
+class PostgresInspector(Inspector):
+    """Runs each statement in a transaction, so that one which wrote outside the branch is undone."""
+
+    engine: WireEngine
+    watches_code = True
+
+    def locate(self, name: str, *, creating: bool) -> list[Target]:
+        schemas = self._rows("SELECT current_schema()") if creating else self._rows(_LOCATE, name=name)
+        return [Target((schema, name)) for (schema,) in schemas if schema and not _is_the_servers(schema)]
+
+    def exists(self, target: Target) -> bool:
+        return bool(self._rows(_EXISTS[target.kind], name=target.parts[-1]))
+
+    @contextmanager
+    def watching(self, statement: Statement, verify: Verify) -> Iterator[None]:
+        code = self._code_run_by(statement)
+        if found := _CANNOT_BE_UNDONE.search(code):
+            verify(f"runs code with {found[0].split()[0].rstrip('(')}, which a rollback does not undo")
+        may_define = bool(_MAY_DEFINE.search(code))
+        with self._transaction():
+            before = self._rows(_GLOBAL_CHANGES) if may_define else None
+            yield
+            objects = self._rows(_LOCKS) + (self._rows(_CATALOG_ROWS) if may_define else [])
+            if may_define and (self._rows(_GLOBAL_CHANGES) != before or any(not id_ for _, id_ in objects)):
+                verify("changes a role, an extension or a setting of the whole database")
+            for target in self._named(objects):
+                verify(target)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        # Outside autocommit the driver begins one by itself, unless it believes that one is still open.
+        link = self.connection
+        is_idle = link.get_transaction_status() == TRANSACTION_STATUS_IDLE
+        is_ours = is_idle and (link.autocommit or link.status == STATUS_BEGIN)
+        if is_ours:
+            self._rows("BEGIN")
+        try:
+            yield
+        except BaseException:
+            with suppress(psycopg2.Error):  # after an error, the caller's transaction can only roll back
+                self._rows("ROLLBACK" if is_ours else "SELECT 1 / 0")
+            raise
+        if is_ours:
+            self._rows("COMMIT")
+
+    def _code_run_by(self, statement: Statement) -> str:
+        """The text of a block, and the bodies of the project's functions that are called, at any depth."""
+        bodies = [statement.text] if statement.runs_code else []
+        seen: set[str] = set()
+        text = statement.text
+        while names := {form for name in set(_CALLED.findall(text)) for form in (name, name.lower())} - seen:
+            seen |= names
+            oids = [oid for (oid,) in self._rows(_FUNCTIONS, names=list(names))]
+            sources = self._rows(_SOURCES, oids=oids) if oids else []
+            text = ";".join(source.partition("\n")[2] for (source,) in sources)  # without CREATE FUNCTION
+            bodies.append(text)
+        return ";".join(bodies)
+
+    def _named(self, objects: list[tuple[int, int]]) -> Iterator[Target | str]:
+        """A dropped object has a name only in the committed catalog, which takes another connection."""
+        if not objects:
+            return
+        relations = {oid for kind, oid in objects if kind == _PG_CLASS}
+        others = [(kind, oid) for kind, oid in objects if kind != _PG_CLASS]
+        found = yield from self._names_in(self.connection, relations, others)
+        if relations - found or others:
+            with closing(self.engine.connect()) as committed:
+                yield from self._names_in(committed, relations - found, others)
+
+    def _names_in(
+        self, connection: Any, relations: set[int], others: list[tuple[int, int]]
+    ) -> Generator[Target | str, None, set[int]]:
+        """Returns the relations that it found."""
+        rows = _fetch(connection, _RELATIONS, oids=list(relations)) if relations else []
+        for _, schema, name, is_foreign in rows:
+            if is_foreign:
+                yield f"would write to another database through the foreign table {name}"
+            elif not _is_the_servers(schema):
+                yield Target((_unquoted(schema), name))
+        classes, oids = [kind for kind, _ in others], [oid for _, oid in others]
+        for schema, name in _fetch(connection, _OBJECTS, classes=classes, oids=oids) if others else ():
+            if not _is_the_servers(schema):
+                parts = tuple(map(_unquoted, filter(None, (schema, name))))
+                yield Target(parts, "OBJECT" if name else "SCHEMA")
+        return {row[0] for row in rows}
+
+    def _rows(self, sql: str, **parameters: Any) -> list[Any]:
+        return _fetch(self.connection, sql, **parameters)
+
+
+def _fetch(connection: Any, sql: str, **parameters: Any) -> list[Any]:
+    with connection.cursor() as cursor:
+        cursor.execute(sql, parameters or None)
+        return cursor.fetchall() if cursor.description is not None else []
+
+
+def _is_the_servers(schema: str) -> bool:
+    """Temporary objects, and the tables that hold long values."""
+    return schema.startswith(("pg_temp", "pg_toast"))
+
+
+def _unquoted(name: str) -> str:
+    return name[1:-1].replace('""', '"') if name.startswith('"') else name
