@@ -1,5 +1,6 @@
 """The `pipelines` command. Each subcommand is the function `command` of the module of its name."""
 
+import gc
 import os
 import pkgutil
 import sys
@@ -45,6 +46,8 @@ def cli() -> None:
 def main() -> None:
     # Dagster gives these warnings about our code, so users can do nothing about them.
     warnings.filterwarnings("ignore", message=".* is currently in (beta|preview)")
+    # Imports and manifests make millions of objects that last, and the default would scan them again and again.
+    gc.set_threshold(100_000)
     try:
         cli(prog_name="pipelines")
     except PipelinesError as error:
@@ -54,3 +57,4 @@ def main() -> None:
         if has_abandoned_work():  # an orderly exit might wait for that thread, or crash it
             sys.stdout.flush()
             os._exit(getattr(sys.exception(), "code", 1))
+        gc.freeze()  # or Python would spend up to a second collecting them as it exits
