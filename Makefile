@@ -35,6 +35,7 @@ bench: install
 	$(BIN)/python -m benchmarks.dataform_compile
 	$(BIN)/python -m benchmarks.transfers
 	$(BIN)/python -m benchmarks.branches
+	$(BIN)/python -m benchmarks.graph_size
 
 soak: install
 	$(BIN)/python -m benchmarks.soak
