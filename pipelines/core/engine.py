@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from pipelines.core.errors import EngineError, UsageError
+from pipelines.core.footprint import Footprint
 from pipelines.core.graph import Relation
 from pipelines.core.record_table import RecordTable
 from pipelines.core.settings import Capabilities, EngineSettings
@@ -158,6 +159,12 @@ class Engine(ABC, Generic[Settings]):
         """Commits this thread's statements together, where the engine can. Nested blocks join the outer."""
         with self.session():
             yield
+
+    def footprint(self) -> Footprint:
+        """What any work on this engine keeps from other work in the same run."""
+        if not self.capabilities.shared:  # two engines may name one file
+            return Footprint(frozenset([(self.settings.type, self.settings.default_database)]))
+        return Footprint(frozenset([self] * (self.settings.threads == 1)))
 
     def hold(self) -> AbstractContextManager[object]:
         """Announces a series of sessions, so an engine that is slow to open can stay open between them."""

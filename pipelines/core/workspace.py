@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from pipelines.core.config import Config
 from pipelines.core.engine import Engine
+from pipelines.core.footprint import Footprint
 from pipelines.core.graph import Fragment, Graph
 from pipelines.core.lineage import Renderer
 
@@ -29,6 +30,10 @@ class LoadedProject(ABC):
     @abstractmethod
     def builder(self, run: "RunContext") -> "Builder":
         """What builds and checks this project's assets during `run`."""
+
+    def footprint(self) -> Footprint:
+        """What its builder needs of this process while its session is open."""
+        return Footprint()
 
     @abstractmethod
     def renderer(self) -> Renderer:

@@ -146,7 +146,7 @@ class AssetBuild:
         self._mark = mark and mark_before_append(outcomes.observer, self._reading.observed, node, mark)
         if self._mark and self._mark is not mark:
             outcomes.recorder.put(node, self._mark)
-            outcomes.recorder.flush()
+            outcomes.recorder.flush([node.engine])
 
     def _commit(self, built: Built) -> None:
         self._committed = record = self._record_of(built)

@@ -141,7 +141,7 @@ class Execution:
                     pipeline = StepPipeline(run, planner, plan, claims, outcomes)
                     queue = StepQueue(workspace.graph, plan)
                     with workspace.deferred_maintenance(claims):
-                        Dispatcher(run, queue, pipeline).run()
+                        Dispatcher(run, plan, queue, pipeline).run()
                         self._held.close()  # readers get to the new data before the run's last look
                         pipeline.finish(queue.held)
         stop_if_cancelled()

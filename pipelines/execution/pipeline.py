@@ -1,7 +1,7 @@
 """The phases of one step: decide, prepare, build, check, publish, record, report."""
 
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -75,11 +75,14 @@ class StepPipeline:
         return self._planner.reason_to_run(self._observed, step)
 
     @contextmanager
-    def session(self, builder: Builder, nodes: Sequence[Node], checks: Sequence[Check]) -> Iterator[None]:
+    def session(
+        self, builder: Builder, nodes: Sequence[Node], checks: Sequence[Check], engines: Collection[str]
+    ) -> Iterator[None]:
         """Opens a builder. Builds that are not atomic are stored as under way, in case the run is killed."""
         self._clones.make(nodes)
-        self._marks = {node: self._mark(node) for node in nodes if not builder.is_atomic(node)}
-        with self.outcomes.recorder.building(self._marks):
+        marks: dict[Step, Record] = {node: self._mark(node) for node in nodes if not builder.is_atomic(node)}
+        self._marks.update(marks)
+        with self.outcomes.recorder.building(marks, engines):
             closing = False
             try:
                 with builder.session(nodes, checks):

@@ -1,5 +1,6 @@
 """Hands out a run's steps in an order that the graph allows."""
 
+import threading
 from collections import defaultdict
 from graphlib import TopologicalSorter
 from heapq import heappop, heappush
@@ -10,11 +11,15 @@ from pipelines.execution.builders import StepGroup
 
 
 class StepQueue:
-    """A step is ready once all before it have finished. Those that come after a failure are held back."""
+    """A step is ready once all before it have finished. Those that come after a failure are held back.
+
+    It is safe from any thread.
+    """
 
     def __init__(self, graph: Graph, plan: Plan) -> None:
         self._graph = graph
-        self.pending = plan.may_run
+        self._lock = threading.RLock()
+        self.pending = set(plan.may_run)
         self.held: dict[Step, Step] = {}  # each step that was not run, with the step that failed
         self._ready: set[Step] = set()
         self._heaps: dict[StepGroup, list[tuple[int, Step]]] = defaultdict(list)  # may list taken steps too
@@ -29,26 +34,34 @@ class StepQueue:
 
     @property
     def ready(self) -> list[Step]:
-        return self._graph.in_order(self._ready)
+        with self._lock:
+            return self._graph.in_order(self._ready)
+
+    def pending_in(self, group: StepGroup) -> list[Step]:
+        with self._lock:
+            return [step for step in self.pending if StepGroup.of(step) == group]
 
     def take(self, step: Step) -> None:
-        self._ready.remove(step)
-        self.pending.remove(step)
+        with self._lock:
+            self._ready.remove(step)
+            self.pending.remove(step)
 
     def take_next(self, group: StepGroup) -> Step | None:
         """Takes a group's first ready step, if it has one."""
-        while self._heaps[group]:
-            _, step = heappop(self._heaps[group])
-            if step in self._ready:
-                self.take(step)
-                return step
-        return None
+        with self._lock:
+            while self._heaps[group]:
+                _, step = heappop(self._heaps[group])
+                if step in self._ready:
+                    self.take(step)
+                    return step
+            return None
 
     def finish(self, step: Step, *, ok: bool) -> None:
-        if not ok:
-            self._failed[step] = self._after_failure[step] = step
-        self._sorter.done(step)
-        self._advance()
+        with self._lock:
+            if not ok:
+                self._failed[step] = self._after_failure[step] = step
+            self._sorter.done(step)
+            self._advance()
 
     def _advance(self) -> None:
         while steps := self._sorter.get_ready():

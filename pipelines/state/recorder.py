@@ -6,8 +6,9 @@ dies between the two leaves the asset out of date, whatever its inputs do in the
 
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from pipelines.core.graph import Step
 from pipelines.core.observation import Observation
@@ -18,32 +19,43 @@ _FLUSH_SECONDS = 2
 _BILLED_FLUSH_SECONDS = 30
 
 
+@dataclass
+class _Batch:
+    """One engine's unwritten records. Each has its own lock, so that no engine waits for another."""
+
+    steps: set[Step] = field(default_factory=set)
+    flushed_at: float = field(default_factory=time.monotonic)
+    lock: threading.RLock = field(default_factory=threading.RLock)
+
+
 class Recorder:
     """Updates the run's observation at once, and the engines in batches. With no `store`, only the former."""
 
     def __init__(self, store: StepRecords | None, observed: Observation) -> None:
         self._store = store
         self._observed = observed
-        self._unwritten: set[Step] = set()
+        self._batches = {
+            engine: _Batch() for engine in sorted({n.engine for n in observed.graph.nodes.values()})
+        }
         self._marked: set[Step] = set()
-        self._flushed_at = time.monotonic()
-        self._lock = threading.RLock()
 
     @contextmanager
-    def building(self, marks: Mapping[Step, Record]) -> Iterator[None]:
-        """Stores `marks` before the block. Afterwards, restores the records of assets not reached."""
+    def building(self, marks: Mapping[Step, Record], engines: Collection[str]) -> Iterator[None]:
+        """Stores `marks`. Then restores the records of assets not reached, and flushes `engines`."""
         self.write(marks)
-        self._marked = set(marks)
+        self._marked.update(marks)
         try:
             yield
         finally:
-            self._unwritten |= self._marked
-            self.flush()
+            for step in [step for step in marks if step in self._marked]:
+                self.put(step, self._observed.record(step))
+            self.flush(engines)
 
     def put(self, step: Step, record: Record, *, is_stored: bool = False) -> None:
-        with self._lock:
+        batch = self._batches[step.engine]
+        with batch.lock:
             self._observed.records[step] = record
-            (self._unwritten.discard if is_stored else self._unwritten.add)(step)
+            (batch.steps.discard if is_stored else batch.steps.add)(step)
             self._marked.discard(step)
 
     def write(self, records: Mapping[Step, Record]) -> None:
@@ -51,12 +63,16 @@ class Recorder:
         if self._store:
             self._store.write(records)
 
-    def flush(self) -> None:
-        with self._lock:
-            self.write({step: self._observed.record(step) for step in self._unwritten})
-            self._unwritten.clear()
-            self._flushed_at = time.monotonic()
+    def flush(self, engines: Collection[str] | None = None) -> None:
+        """Stores what is unwritten on these engines, or on all."""
+        for engine, batch in self._batches.items():
+            if engines is None or engine in engines:
+                with batch.lock:
+                    self.write({step: self._observed.record(step) for step in batch.steps})
+                    batch.steps.clear()
+                    batch.flushed_at = time.monotonic()
 
-    def flush_if_due(self, billed: bool) -> None:
-        if time.monotonic() - self._flushed_at > (_BILLED_FLUSH_SECONDS if billed else _FLUSH_SECONDS):
-            self.flush()
+    def flush_if_due(self, engine: str, billed: bool) -> None:
+        waited = time.monotonic() - self._batches[engine].flushed_at
+        if waited > (_BILLED_FLUSH_SECONDS if billed else _FLUSH_SECONDS):
+            self.flush([engine])

@@ -7,7 +7,7 @@ from string import Template
 
 from pipelines.core.builder import Attempt, Built, RunContext
 from pipelines.core.graph import Node, Refresh
-from pipelines.engines.duckdb.dbt_internals import OVERRIDES, DuckDBConnection, start_plugins
+from pipelines.engines.duckdb.dbt_internals import OVERRIDES, DuckDBConnection
 from pipelines.engines.duckdb.plugin_sources import plugin_source, plugin_sql
 from pipelines.tools.dbt.backend import DbtBackend, Kind
 from pipelines.tools.dbt.code_hashes import Props
@@ -25,26 +25,17 @@ class DuckDBDbt(TransactionalBackend):
     def __init__(self, run: RunContext, session: DbtSession) -> None:
         super().__init__(run, session)
         sources = (node for node in run.names.graph.nodes.values() if node.external and not node.has_table)
-        self._loads_sources = any(plugin_source(node.sql) for node in sources)
+        loads_sources = any(plugin_source(node.sql) for node in sources)
         # Each reader of a plugin's source replaces its table, which two transactions cannot do at once.
-        self._turn: AbstractContextManager[object] = (
-            threading.RLock() if self._loads_sources else nullcontext()
-        )
-
-    @contextmanager
-    def _with_plugins(self) -> Iterator[None]:
-        with self._turn:
-            if self._loads_sources:
-                start_plugins(self.session.runner.adapter)
-            yield
+        self._turn: AbstractContextManager[object] = threading.RLock() if loads_sources else nullcontext()
 
     @contextmanager
     def checking(self) -> Iterator[None]:
-        with self._with_plugins(), super().checking():
+        with self._turn, super().checking():
             yield
 
     def build(self, node: Node, attempt: Attempt) -> Built:
-        with self._with_plugins():
+        with self._turn:
             if self.engine.settings.is_attached(
                 node.relation.database
             ):  # as dbt would, on its own connection

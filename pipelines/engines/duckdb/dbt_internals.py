@@ -123,11 +123,11 @@ def _join_our_database(self: LocalEnvironment, credentials: Any, plugins: Any = 
     return duckdb.connect(shared_file(Path(credentials.path)).address)
 
 
-def start_plugins(adapter: Any) -> None:
-    """The adapter would do this as it opens a connection of its own, and a run of tests opens none."""
+def _create_environment(adapter: Any) -> None:
+    """The adapter would do this as it opens a connection of its own, and most runs open none."""
     with DuckDBConnectionManager._LOCK:
         if not DuckDBConnectionManager._ENV:
-            DuckDBConnectionManager._ENV = LocalEnvironment(adapter.config.credentials)
+            DuckDBConnectionManager._ENV = cast(Any, LocalEnvironment(adapter.config.credentials))
 
 
 _load_source = LocalEnvironment.load_source
@@ -158,5 +158,6 @@ OVERRIDES = AdapterOverrides(
         (LocalEnvironment, "initialize_db"): _join_our_database,
         (LocalEnvironment, "load_source"): _load_source_in_transaction,
     },
+    start=_create_environment,
     needs_project_folder=True,
 )

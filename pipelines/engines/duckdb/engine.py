@@ -13,6 +13,7 @@ import duckdb
 from pipelines.core.cancellation import stop_if_cancelled
 from pipelines.core.engine import Engine, Parameters, Row, Stats, distinct_names
 from pipelines.core.errors import EngineError
+from pipelines.core.footprint import PROCESS, Footprint
 from pipelines.core.graph import Relation
 from pipelines.engines.duckdb.claims import FileClaims
 from pipelines.engines.duckdb.file import FileVersion, shared_file
@@ -124,6 +125,11 @@ class DuckDBEngine(Engine[DuckDBSettings]):
                 raise
             finally:
                 self._in_transaction.discard(thread)
+
+    def footprint(self) -> Footprint:
+        # Another engine may use an attached database too, and a plugin changes the working directory.
+        reaches_out = bool(self.settings.attach or self.settings.plugins)
+        return super().footprint() | Footprint(frozenset([PROCESS] * reaches_out))
 
     def hold(self) -> AbstractContextManager[object]:
         return self._file.hold()

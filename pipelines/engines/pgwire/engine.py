@@ -17,6 +17,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_expo
 from pipelines.core.engine import Engine, Parameters, Row, Stats, distinct_names
 from pipelines.core.errors import EngineError, UnreachableError
 from pipelines.core.graph import Relation
+from pipelines.core.turns import stepping_aside
 from pipelines.engines.pgwire.settings import WireSettings
 
 AnySettings = TypeVar("AnySettings", bound=WireSettings, covariant=True)
@@ -171,7 +172,7 @@ class WireEngine(Engine[AnySettings]):
     def _run(self, sql: str, parameters: Parameters) -> Iterator[psycopg2.extensions.cursor]:
         if "\0" in sql:  # the driver would send the statement only up to there
             raise EngineError(f"Engine '{self.name}' takes no NUL character in a statement. Remove it.")
-        with self.session() as link, link.cursor() as cursor:
+        with stepping_aside(), self.session() as link, link.cursor() as cursor:
             try:
                 cursor.execute(sql, parameters or None)
                 yield cursor

@@ -50,6 +50,8 @@ class DbtBackend:
     # project written for this one also loads on another. `adjust_kind` says how they differ on this one.
     materializations: ClassVar[Mapping[str, Kind]] = {}
     adapter_overrides: ClassVar[AdapterOverrides] = AdapterOverrides()
+    # Whether it uses dbt only through `NodeRunner`, on a lent connection, so that other projects can overlap.
+    steps_aside: ClassVar[bool] = False
     # The fields of the adapter's response that are shown with a build.
     reported: ClassVar[tuple[str, ...]] = ("rows_affected",)
 

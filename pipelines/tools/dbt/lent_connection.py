@@ -9,6 +9,7 @@ from pipelines.core.cancellation import is_cancelled
 from pipelines.core.engine import Engine
 from pipelines.core.errors import Cancelled, PipelinesError
 from pipelines.core.graph import Relation
+from pipelines.core.turns import stepping_aside
 from pipelines.sql.additions import Addition, addition_of
 from pipelines.sql.guard import Guard
 from pipelines.sql.tokens import STANDARD, Token, tokenize
@@ -101,7 +102,7 @@ class LentCursor:
 
         if guard := self._connection.guard:
             guard.check(script)
-        with self._connection.transaction_of(script):
+        with stepping_aside(), self._connection.transaction_of(script):
             for statement in filter(None, self._connection.adapt(script)):
                 if is_cancelled():
                     raise Cancelled

@@ -17,6 +17,7 @@ from pipelines.core.builder import Builder, RunContext
 from pipelines.core.config import Config
 from pipelines.core.errors import UsageError
 from pipelines.core.fingerprints import fingerprint
+from pipelines.core.footprint import WORKING_DIRECTORY, Footprint
 from pipelines.core.graph import Fragment, Relation, make_key
 from pipelines.core.lineage import Renderer
 from pipelines.core.naming import Names
@@ -50,6 +51,7 @@ class _Parsed:
     keys: Mapping[str, str]  # by dbt's unique id
     manifest: bytes
     reads_secret: bool
+    keeps_turn: bool  # it has on-run-start hooks or Python models, during which dbt cannot step aside
 
 
 @cache
@@ -129,6 +131,15 @@ class DbtProject(LoadedProject):
 
         return manifest_json(self.manifest())
 
+    def footprint(self) -> Footprint:
+        from pipelines.tools.dbt.backend import backend_for
+        from pipelines.tools.dbt.internals.invocation import ALONE
+
+        backend = backend_for(self.settings.connection.type)
+        in_folder = [WORKING_DIRECTORY] * backend.adapter_overrides.needs_project_folder
+        own = Footprint(takes=frozenset([self.settings.work_dir, *in_folder]), uses=ALONE.takes)
+        return own if backend.steps_aside and not self._parsed.keeps_turn else own | ALONE
+
     def builder(self, run: RunContext) -> Builder:
         from pipelines.tools.dbt.builder import DbtBuilder
 
@@ -189,7 +200,13 @@ class DbtProject(LoadedProject):
             read = {*inputs.environment_variables, *reader.environment_variables}
             reads_secret = has_secret([*map(os.environ.get, read), str(self.settings.vars or "")])
             variables, encoded = _variables({*read, *_CHANGE_THE_GRAPH}), encode_manifest(manifest)
-            parsed = _Parsed(folders, digest, variables, reader.fragment, reader.keys, encoded, reads_secret)
+            keeps_turn = any(
+                "on-run-start" in node.tags or getattr(node, "language", "") == "python"
+                for node in manifest.nodes.values()
+            )
+            parsed = _Parsed(
+                folders, digest, variables, reader.fragment, reader.keys, encoded, reads_secret, keeps_turn
+            )
             # A macro may have put the secret into the manifest in any form.
             if not reads_secret:
                 write_atomically(self._cache_file, pickle.dumps(parsed))

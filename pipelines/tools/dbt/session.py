@@ -25,7 +25,9 @@ def _runner(project: DbtProject, names: Names, engine: Engine, overrides: Adapte
     placements = {id_: Placement(names.relation(key), built_as.get(id_)) for id_, key in project.keys.items()}
     schema = names.schema(engine.name, project.settings.schema)
     settings = replace(project.settings, schema=schema)
-    invocation = Invocation(settings, overrides, saves_sql=not project.reads_secret)
+    invocation = Invocation(
+        settings, overrides, saves_sql=not project.reads_secret, footprint=project.footprint()
+    )
     # On a branch, whatever else dbt might write goes to a schema that the branch owns.
     runner = NodeRunner(invocation, project.encoded_manifest, placements, schema if names.schemas else None)
     if names.schemas:

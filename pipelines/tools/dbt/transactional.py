@@ -16,6 +16,7 @@ class TransactionalBackend(DbtBackend):
     """Lends dbt the engine's connection. Hooks with `transaction: false` run outside the transaction."""
 
     connection_type = LentConnection
+    steps_aside = True
 
     @contextmanager
     def _lent(self, draft: Draft | None = None) -> Iterator[LentConnection]:

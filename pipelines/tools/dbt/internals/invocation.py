@@ -2,10 +2,10 @@
 
 import os
 import re
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import chdir, contextmanager
 from copy import copy
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,12 +38,14 @@ from dbt_common.exceptions import DbtBaseException
 from dbt_common.invocation import reset_invocation_id
 
 from pipelines.core.errors import UsageError
+from pipelines.core.footprint import Footprint
+from pipelines.core.turns import opened
 from pipelines.tools.dbt.code_hashes import ParseInputs
 from pipelines.tools.dbt.internals.patches import Globals, project_globals, swapped_in
 from pipelines.tools.dbt.settings import DbtSettings
 
-# dbt keeps its flags and adapters in globals, so only one project can be active at a time.
-_ACTIVE = threading.RLock()
+# dbt keeps its flags and adapters in globals. With this footprint, no other project is active meanwhile.
+ALONE = Footprint(takes=frozenset(["dbt"]))
 _LOGGED_BY_THE_PROJECT = ("JinjaLogInfo", "JinjaLogWarning", "PrintEvent")
 
 
@@ -52,6 +54,7 @@ class AdapterOverrides(NamedTuple):
 
     mixin: type | None = None  # its methods replace the adapter's
     patches: Globals = {}  # for what a subclass cannot reach; each project gets a copy of the values
+    start: Callable[[Any], None] = lambda adapter: None  # called as each session of a run begins
     needs_project_folder: bool = False  # it opens relative paths against this process's working directory
     # The adapter's methods that write other than by SQL. Each gives what a call writes, from its arguments.
     api_writes: Mapping[str, Callable[[Mapping[str, Any]], Iterable[Any]]] = {}
@@ -89,7 +92,7 @@ def decode_manifest(encoded: bytes) -> Manifest:
 @contextmanager
 def no_project() -> Iterator[None]:
     """Gives dbt globals of its own, for calls that concern no one project."""
-    with _ACTIVE, swapped_in(project_globals()):
+    with opened(partial(swapped_in, project_globals()), ALONE):
         yield
 
 
@@ -130,12 +133,15 @@ class Invocation:
         command: Command = Command.BUILD,
         *,
         saves_sql: bool = False,
+        footprint: Footprint = ALONE,
     ) -> None:
         self.settings = settings
         self.overrides = overrides
+        self.footprint = footprint
         self.adapter: Any = None
         self._globals = project_globals(settings.work_dir if saves_sql else None)
         self._globals |= {at: copy(value) for at, value in overrides.patches.items()}
+        self.state = partial(swapped_in, self._globals)
         with self._own_globals(), _project_errors(settings):
             self.flags = self._flags(command)
             set_flags(self.flags)
@@ -171,7 +177,7 @@ class Invocation:
     @contextmanager
     def _own_globals(self, log: Callable[[str], None] | None = None) -> Iterator[None]:
         context = reliably_get_invocation_var()
-        with _ACTIVE, swapped_in(self._globals):
+        with opened(self.state, self.footprint):
             ctx_set_event_manager(_LogForwarder(log))
             reset_invocation_id()
             token = context.set(InvocationContext(os.environ))

@@ -5,7 +5,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, chdir, contextmanager, nullcontext
 from contextvars import Context, copy_context
 from copy import deepcopy
 from pathlib import Path
@@ -27,8 +27,15 @@ from pipelines.core.cancellation import stop_if_cancelled
 from pipelines.core.engine import Engine
 from pipelines.core.errors import EngineError
 from pipelines.core.graph import Relation
+from pipelines.core.turns import stepping_aside, turn
 from pipelines.sql.guard import Guard
-from pipelines.tools.dbt.internals.invocation import Invocation, decode_manifest, set_flag, without_colours
+from pipelines.tools.dbt.internals.invocation import (
+    ALONE,
+    Invocation,
+    decode_manifest,
+    set_flag,
+    without_colours,
+)
 from pipelines.tools.dbt.lent_connection import LentConnection
 from pipelines.tools.dbt.seeds import tidy_seed
 
@@ -199,21 +206,26 @@ class NodeRunner:
         # An embedded engine opens relative paths from within this process: in SQL that writes a file, and in
         # Python models. No setting redirects those, so the working directory has to be the project's folder.
         in_folder = chdir(folder) if invocation.overrides.needs_project_folder else nullcontext()
+        aside = nullcontext if ALONE.takes <= invocation.footprint.takes else stepping_aside
         with self.activate(run.full_refresh, run.log), in_folder:
             set_selected_resources(set(unique_ids))  # for macros that ask what else this run builds
             self._context = copy_context()
             self._task = _Task(invocation.flags, invocation.config, manifest)
-            with engine.session():
+            with ExitStack() as starting:
+                with aside():
+                    starting.enter_context(engine.session())
+                invocation.overrides.start(self.adapter)
                 header = generate_query_header_context(invocation.config, manifest)
                 self.adapter.connections.set_query_header(header)
                 self._prepare_schemas(unique_ids, engine)
                 self._run_hooks(RunHookType.Start, {})
-            yield
+            with aside():
+                yield
             if self.has_end_hooks:
                 results = [result for result in self._task.node_results if result.thread_id != "main"]
                 schemas = {(r.node.database, r.node.schema) for r in results if r.status == RunStatus.Success}
                 extras = {"schemas": [name for _, name in schemas], "database_schemas": [*schemas]}
-                with closing():
+                with aside(), closing(), turn(invocation.state):
                     self._run_hooks(RunHookType.End, {**extras, "results": results})
 
     @contextmanager
@@ -273,9 +285,12 @@ class NodeRunner:
         if at := Relation(node.schema, alias, node.database) if alias else at:
             self._place(node, Placement(at))
         with _tidied(node) if node.resource_type == "seed" else nullcontext():
-            return self._context.copy().run(
-                self._run, node, self._manifest_with(moved) if moved else self.manifest
-            )
+            return self._in_turn(self._run, node, self._manifest_with(moved) if moved else self.manifest)
+
+    def _in_turn(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Runs dbt's code from any thread, with this project's globals and its session's context."""
+        with turn(self.invocation.state):
+            return self._context.copy().run(work, *arguments)
 
     def _copy_of(self, unique_id: str, full_refresh: bool) -> Any:
         node = pickle.loads(pickle.dumps(self.nodes[unique_id]))  # far quicker than `deepcopy`
@@ -321,7 +336,7 @@ class NodeRunner:
                     if self.adapter.connections.get_thread_connection().transaction_open:
                         self.adapter.commit_if_has_connection()
 
-        self._context.copy().run(run, self._copy_of(unique_id, full_refresh))
+        self._in_turn(run, self._copy_of(unique_id, full_refresh))
 
     def count_as_built(self, unique_id: str) -> None:
         """Puts a node that an earlier run built among the `results` that on-run-end hooks get."""
@@ -332,7 +347,7 @@ class NodeRunner:
     def failures_table(self, unique_id: str) -> Relation | None:
         """The table or view in which a test stores its failing rows, if it does."""
         node = self.nodes[unique_id]
-        is_stored = self._context.copy().run(lambda: node.should_store_failures)
+        is_stored = self._in_turn(lambda: node.should_store_failures)
         return Relation(node.schema, node.alias) if is_stored else None
 
     def holds_failures(self, view: Relation) -> bool:
@@ -357,7 +372,7 @@ class NodeRunner:
 
     def compile(self, unique_id: str) -> str:
         """A model's SQL, as `run` would render it."""
-        return self._context.copy().run(self._compile, deepcopy(self.nodes[unique_id]))
+        return self._in_turn(self._compile, deepcopy(self.nodes[unique_id]))
 
     def _compile(self, node: Any) -> str:
         with self._connection(node.unique_id, node):
