@@ -5,21 +5,20 @@ projects in any order. The executor, not Dagster, orders the steps within it.
 """
 
 import threading
-from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
 from dagster import AssetsDefinition, DagsterExecutionInterruptedError, Failure, OpExecutionContext
 
-from pipelines.assets.events import built_event, check_event
+from pipelines.assets.relay import Relay
+from pipelines.assets.run_status import RunStatus, is_automatic, tag_with_reason
 from pipelines.assets.specs import asset_spec, check_spec
 from pipelines.assets.step_request import ids_of, step_request
-from pipelines.core.builder import Built
 from pipelines.core.config import Config
 from pipelines.core.errors import PipelinesError
 from pipelines.core.graph import Check, Graph, Node, Step
-from pipelines.core.report import CheckResult, Listener, Report
+from pipelines.core.report import Listener, Report
 from pipelines.core.requests import Request
 from pipelines.dagster_internals.definitions import subsettable_assets
 from pipelines.dagster_internals.runs import step_has_failed
@@ -62,37 +61,6 @@ def graph_assets(
     return [op_for(name, own) for name, own in steps_by_op(graph, steps).items()]
 
 
-class _Relay(Listener):
-    """Queues what the run's threads report, since only the op's own thread may give it to Dagster."""
-
-    def __init__(self, context: OpExecutionContext, graph: Graph, request: Request) -> None:
-        self._graph = graph
-        self._log = context.log
-        self._request = request
-        self._queued: deque[Callable[[], Any]] = deque()
-
-    def log(self, line: str) -> None:
-        self._queued.append(lambda: self._log.info(line))
-
-    def built(self, node: Node, built: Built) -> None:
-        self._queued.append(
-            lambda: built_event(self._graph, node, built, selected=node.key in self._request.assets)
-        )
-
-    def checked(self, result: CheckResult) -> None:
-        self._queued.append(
-            lambda: check_event(self._graph, result, selected=result.check.id in self._request.checks)
-        )
-
-    def failed(self, name: str, problem: str) -> None:
-        self._queued.append(lambda: self._log.error(f"{name} failed: {problem}"))
-
-    def events(self) -> Iterator[Any]:
-        while self._queued:
-            if event := self._queued.popleft()():
-                yield event
-
-
 def _stop_with_step(context: OpExecutionContext, execution: Execution, outcome: Future) -> None:
     """If an interrupt comes while Dagster stores an event, it ends the step and never resumes the op."""
     while not wait([outcome], timeout=_WATCH_SECONDS).done:
@@ -106,35 +74,47 @@ def _run(context: OpExecutionContext, graph: Graph, start: Start) -> Iterator[An
     def say_waiting(pool: str) -> None:
         context.log.info(f"Waiting for a slot in the pool {pool}.")
 
+    tag_with_reason(step)
     try:
         request, skipped = step_request(step, graph)
+        relay = Relay(step, context.log, graph, request)
         with step.in_pools({each.engine for each in graph.steps(request.ids)}, say_waiting):
-            report = yield from _execute(context, step, graph, request, start)
+            relay.execution = start(request, relay, context.run.run_id)
+            report = yield from _execute(context, step, relay)
     except PipelinesError as error:
+        RunStatus(step, graph, Report(failed={"": str(error)})).withdraw_what_was_not_tried()
         raise Failure(str(error)) from None
+    relay.log_slowest_steps()
+    status = RunStatus(step, graph, report)
+    is_known = status.is_known_incident(relay.execution.observed, relay.failing_before)
+    status.withdraw_what_was_not_tried()
+    yield from status.held_back()
     errors = {name for name, ran in report.checks.items() if ran.is_error}
     unsound = {*report.failed, *report.held, *errors}
     yield from step.release(lambda key: unsound.isdisjoint(ids_of(graph, [key])))
-    if report.failed or errors or not skipped.issuperset(report.held.values()):
+    if is_known:
+        context.log.warning("\n".join(["This has failed an earlier run already.", *problems(report)]))
+    elif report.failed or errors or not skipped.issuperset(report.held.values()):
         # Trying again cannot help what only waits for another step.
         raise Failure("\n".join(problems(report)), allow_retries=bool(report.failed or errors))
 
 
-def _execute(
-    context: OpExecutionContext, step: RunStep, graph: Graph, request: Request, start: Start
-) -> Generator[Any, None, Report]:
-    relay = _Relay(context, graph, request)
-    execution = start(request, relay, context.run.run_id)
+def _execute(context: OpExecutionContext, step: RunStep, relay: Relay) -> Generator[Any, None, Report]:
+    def events() -> Iterator[Any]:
+        return step.report(relay.events(), may_fail_step=not is_automatic(step))
+
+    execution = relay.execution
     outcome = execution.start()
     try:
         threading.Thread(target=_stop_with_step, args=(context, execution, outcome)).start()
         while not wait([outcome], timeout=_REPORT_SECONDS).done:
-            yield from step.report(relay.events())
+            yield from events()
+            relay.log_running_steps()
     except (DagsterExecutionInterruptedError, KeyboardInterrupt):
         execution.stop()
-        yield from step.report(relay.events())  # what was built before the cancel
+        yield from events()  # what was built before the cancel
         raise
     finally:
         execution.stop()
-    yield from step.report(relay.events())
+    yield from events()
     return outcome.result()

@@ -14,7 +14,7 @@ from pipelines.dagster_internals.definitions import IMPLICIT_ASSET_JOB_NAME, job
 from pipelines.dagster_internals.runs import create_run, execute_run, module_origin
 from pipelines.execution.executor import Execution, names_for
 from pipelines.execution.progress import Progress
-from pipelines.sensors.run_requests import run_config
+from pipelines.sensors.run_requests import REASON_TAG, run_config
 from pipelines.workspace import Workspace
 
 PROCESS_TAG = "pipelines/process"
@@ -39,7 +39,11 @@ def run_request(workspace: Workspace, request: Request) -> Report:
             graph_assets(workspace.config, workspace.graph, workspace.graph.steps(request.ids), start),
             IMPLICIT_ASSET_JOB_NAME,
         )
-        tags = {PROCESS_TAG: f"{os.getpid()}@{socket.gethostname()}"}
+        wanted = "what is out of date" if request.only_outdated else "its selection"
+        tags = {
+            PROCESS_TAG: f"{os.getpid()}@{socket.gethostname()}",
+            REASON_TAG: f"A `pipelines` command asked to {'build' if request.assets else 'check'} {wanted}.",
+        }
         run = create_run(
             instance,
             job,

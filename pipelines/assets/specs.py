@@ -2,37 +2,40 @@
 
 import re
 import warnings
-from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
-from dagster import AssetCheckSpec, AssetSpec, FreshnessPolicy, TableColumn, TableSchema
+from dagster import AssetCheckSpec, AssetSpec, FreshnessPolicy, MetadataValue
 
 from pipelines.core.config import Config
 from pipelines.core.graph import Check, CheckKind, Freshness, Graph, Node, Refresh
-from pipelines.core.markdown import fenced
+from pipelines.core.markdown import backticks, fenced
+from pipelines.sensors.new_data import COLUMNS, column_schema
 from pipelines.sensors.run_requests import asset_key
 
 _SHORTEST_POLICY_SECONDS = 60  # Dagster accepts nothing shorter; the freshness check is exact
 
 
-def column_schema(node: Node, types: Iterable[tuple[str, str]]) -> TableSchema:
-    about = {column.name.lower(): column.description for column in node.docs.columns}
-    return TableSchema([TableColumn(name, type_, about.get(name.lower()) or None) for name, type_ in types])
+def _description(node: Node) -> str:
+    """Lists show it as plain text, on one line."""
+    if node.docs.description:
+        return node.docs.description
+    if node.external:
+        return f"A source, declared in {node.file}."
+    return f"The {node.kind.replace('_', ' ')} that {node.file} defines."
 
 
 def asset_spec(config: Config, graph: Graph, node: Node) -> AssetSpec:
     metadata: dict[str, object] = {"file": node.file, "type": node.kind, "engine": node.engine}
+    if node.sql:
+        metadata["sql"] = MetadataValue.md(fenced(node.sql, "python" if node.file.endswith(".py") else "sql"))
     if node.docs.columns:
-        metadata["dagster/column_schema"] = column_schema(
-            node, ((c.name, c.type or "?") for c in node.docs.columns)
-        )
+        metadata[COLUMNS] = column_schema(node, {c.name: c.type or "?" for c in node.docs.columns})
     group = node.docs.group or ("streams" if node.key in config.streams else node.project or "sources")
     return _quiet_spec(
         key=asset_key(graph, node.key),
         deps=list(dict.fromkeys(asset_key(graph, dep) for dep in node.deps)),
-        description="\n\n".join(filter(None, [node.docs.description, node.sql and fenced(node.sql, "sql")]))
-        or None,
+        description=_description(node),
         metadata=metadata,
         group_name=re.sub(r"[^A-Za-z0-9_]", "_", group),
         code_version=node.code_hash or None,
@@ -69,11 +72,17 @@ def check_spec(graph: Graph, check: Check) -> AssetCheckSpec:
     asset = asset_key(graph, check.asset)
     # A unit test comes before its model, and needs no more than the model does.
     others = {asset_key(graph, key) for key in check.reads} - {asset} if check.kind is CheckKind.DATA else ()
+    quote = backticks(check.file, 1)
+    about = [
+        check.docs.description,
+        f"Defined in {quote}{check.file}{quote}.",
+        check.sql and fenced(check.sql, "sql"),
+    ]
     return AssetCheckSpec(
         name=check.name,
         asset=asset,
         additional_deps=sorted(others),
-        description=check.docs.description or None,
+        description="\n\n".join(filter(None, about)),
         blocking=check.blocking,
         metadata={"file": check.file},
     )

@@ -20,7 +20,7 @@ def ids_of(graph: Graph, keys: Collection[AssetKey | AssetCheckKey]) -> frozense
 def is_only_outdated(step: RunStep) -> bool:
     asked = ONLY_OUTDATED_TAG in step.run.tags or _is_set(step, "only_outdated")
     # Someone who re-executes a sensor's run wants it done again, up to date or not.
-    return asked and not is_manual_reexecution(step.run)
+    return asked and not is_manual_reexecution(step.run) and not _is_set(step, "full_refresh")
 
 
 def _is_set(step: RunStep, setting: str) -> bool:

@@ -103,6 +103,7 @@ class Verdict:
     sample: Sequence[Row] = ()  # at most SAMPLE_ROWS
     message: str = ""
     warning: bool = False  # it failed, but below the check's error threshold
+    sql: str = ""  # the query that was run, if the check's own `sql` does not say it all
     errored: bool = False  # it could not run, which is an error whatever its severity
     metadata: Mapping[str, int | float | str] = field(default_factory=dict)
 

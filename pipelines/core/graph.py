@@ -163,6 +163,7 @@ class Check(Definition):
     file: str
     kind: CheckKind = CheckKind.DATA
     reads: tuple[str, ...] = ()  # keys of the assets that must be built before it runs
+    sql: str = ""  # as the project has it, for people to read
     warn_only: bool = False
     blocking: bool = False  # a failure holds back the assets that descend from every table it reads
 

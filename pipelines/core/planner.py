@@ -52,6 +52,8 @@ class Planner:
         steps = self.selected | views | gates
         nodes = (step for step in steps | self._prerequisites if isinstance(step, Node))
         self.scope = steps.union(*map(self._publish_checks, nodes))
+        # Their records tell whether an asset's unit tests still hold for a new build.
+        self.scope |= {c for key in assets for c in graph.checks_on[key] if c.kind is CheckKind.UNIT}
 
     def plan(self, observed: Observation, *, now: float | None = None, busy: Collection[Step] = ()) -> Plan:
         """Given `now`, a step that failed waits out its backoff. Steps that are `busy` wait too."""

@@ -27,6 +27,14 @@ def running_sensors(instance: DagsterInstance, location: str) -> dict[str, Insti
     return {s.name: s for s in states if s.is_running and s.repository_selector.location_name == location}
 
 
+def stopped_sensors(instance: DagsterInstance, location: str | None) -> set[str]:
+    """The names of those that someone has switched off."""
+    states = instance.all_instigator_state(instigator_type=InstigatorType.SENSOR)
+    return {
+        s.name for s in states if not s.is_running and location in (None, s.repository_selector.location_name)
+    }
+
+
 def location_of_sensor(context: SensorEvaluationContext) -> str | None:
     return context.code_location_origin.location_name if context.code_location_origin else None
 

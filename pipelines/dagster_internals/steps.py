@@ -26,6 +26,7 @@ from dagster._core.execution.plan.objects import StepSuccessData, TypeCheckData
 from dagster._core.execution.plan.outputs import StepOutputData, StepOutputHandle
 from dagster._utils.warnings import disable_dagster_warnings
 
+from pipelines.core.graph import reachable
 from pipelines.dagster_internals.patches import OP_TAG
 from pipelines.dagster_internals.retries import RETRY_TAGS, events_of, events_of_retried_runs
 
@@ -58,6 +59,24 @@ class RunStep:
     def location_graph(self) -> AssetGraph:
         """Every asset of the code location, if the job was cut from one."""
         return self._layer.asset_graph.source_asset_graph
+
+    @property
+    def is_alone(self) -> bool:
+        return len(self._context.job_def.nodes) == 1
+
+    def is_built_in_location(self, key: AssetKey) -> bool:
+        return self.location_graph.has(key) and self.location_graph.get(key).is_materializable
+
+    def later_assets_below(self, key: AssetKey) -> set[AssetKey]:
+        """The descendants of an asset that a team's own steps in this run were to build."""
+        graph = self._layer.asset_graph
+        if self.is_alone or not graph.has(key):
+            return set()
+        below = reachable([key], lambda each: graph.get(each).child_keys) & graph.materializable_asset_keys
+        return {each for each in below - {key} if OP_TAG not in graph.get(each).assets_def.node_def.tags}
+
+    def checks_of_later_steps(self, assets: Collection[AssetKey]) -> set[AssetCheckKey]:
+        return {key for key in self.checks_of_other_steps() if key.asset_key in assets} if assets else set()
 
     def graph_op_configs(self) -> list[dict[str, Any]]:
         """The config of each of our ops in the run, and any given for one that the selection left out."""
@@ -129,8 +148,11 @@ class RunStep:
                 for slot in slots:
                     claims.free_step(slot)
 
-    def report(self, results: Iterable[Any]) -> Iterator[Any]:
-        """Turns an op's results into events, with no outputs. Dagster would walk every output for each."""
+    def report(self, results: Iterable[Any], *, may_fail_step: bool = True) -> Iterator[Any]:
+        """Turns an op's results into events, with no outputs. Dagster would walk every output for each.
+
+        With `may_fail_step`, Dagster fails the step at its end if a blocking check has failed.
+        """
         context = self._context
         assert self.assets_def
         context.log.addFilter(_is_not_about_missing_outputs)
@@ -155,7 +177,7 @@ class RunStep:
                     target_materialization_data=result._get_target_materialization_data(context, key),
                     severity=result.severity,
                     description=result.description,
-                    blocking=self.assets_def.get_spec_for_check_key(key).blocking,
+                    blocking=may_fail_step and self.assets_def.get_spec_for_check_key(key).blocking,
                 )
             else:
                 yield result

@@ -77,7 +77,13 @@ class Execution:
         self._running: Future[Report] | None = None
         self._recent_signals: dict[str, str] | None = None
         self.report = Report()
+        # What the run goes by, from the time that its listener is told of the plan.
+        self.observed, self.plan = Observation(names.graph), Plan()
         self.error: Exception | None = None  # what `run` raised
+
+    @property
+    def context(self) -> RunContext:
+        return self._run
 
     @property
     def is_cancelled(self) -> bool:
@@ -136,6 +142,7 @@ class Execution:
                 observed = observer.observe(planner.scope, self._recent_signals)
                 plan = planner.plan(observed)
                 if plan.may_run <= to_claim:
+                    self.observed, self.plan = observed, plan
                     self._listener.planned(plan.may_run)
                     outcomes = Outcomes(run, observed, claims, self.report, self._listener)
                     pipeline = StepPipeline(run, planner, plan, claims, outcomes)

@@ -75,9 +75,11 @@ class Progress(Listener):
 
     def planned(self, steps: Collection[Step]) -> None:
         self._total = len(steps)
+        self._onward.planned(steps)
 
     def started(self, step: Step) -> None:
         self._running[step.id] = time.monotonic()
+        self._onward.started(step)
 
     def built(self, node: Node, built: Built) -> None:
         rows = built.metadata.get("row_count")

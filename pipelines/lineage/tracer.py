@@ -4,18 +4,26 @@ from collections.abc import Collection, Mapping
 from functools import cache, partial
 
 from pipelines.core.cancellation import stop_if_cancelled
+from pipelines.core.config import Config
 from pipelines.core.errors import EngineError, PipelinesError
-from pipelines.core.graph import Node, Relation
+from pipelines.core.graph import Graph, Node, Relation
 from pipelines.core.lineage import OTHERS, ColumnId, Queries, TableLineage, Untraceable
 from pipelines.core.naming import Names
 from pipelines.core.workspace import WorkspaceView
 from pipelines.lineage.store import Entry, code_of, store_entries, stored_entries, stored_entry
 
 
+def without_lineage(config: Config, graph: Graph, keys: Collection[str]) -> list[str]:
+    """Those of some assets whose present code has not been traced, or not in full."""
+    made_from_others = (key for key in keys if graph.nodes[key].deps and graph.nodes[key].has_table)
+    entries = {
+        key: stored_entry(config, graph, key) for key in made_from_others if not graph.nodes[key].external
+    }
+    return [key for key, entry in entries.items() if not (entry and entry.complete)]
+
+
 def trace_new_code(workspace: WorkspaceView, names: Names, keys: Collection[str]) -> None:
-    """Stores the lineage of those assets that have none for their present code."""
-    entries = {key: stored_entry(workspace.config, names.graph, key) for key in keys}
-    if wanted := [key for key, entry in entries.items() if not (entry and entry.complete)]:
+    if wanted := without_lineage(workspace.config, names.graph, keys):
         Tracer(workspace, names).trace(wanted)
 
 
@@ -55,7 +63,8 @@ class Tracer:
         if node and not node.has_table:
             return {}
         try:
-            return self._workspace.engine(key.partition("/")[0]).columns(self._names.relation(key))
+            engine = self._workspace.engine(node.engine if node else key.partition("/")[0])
+            return engine.columns(self._names.relation(key))
         except EngineError:
             return {}
 

@@ -1,6 +1,7 @@
-"""A sensor for each stream, and one for the other sources that promise freshness."""
+"""A sensor for each stream, and one that judges the sources which no running sensor watches."""
 
 import math
+import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,17 +22,22 @@ from pipelines.core.graph import Node, Step
 from pipelines.core.naming import Names
 from pipelines.dagster_internals.sensors import location_of_sensor
 from pipelines.sensors.freshness import FreshnessReporter
-from pipelines.sensors.heartbeat import live_worker
+from pipelines.sensors.heartbeat import live_worker, worker_problem
 from pipelines.sensors.in_flight import busy_steps
-from pipelines.sensors.run_requests import AUTOMATIC_TAG, asset_key, dagster_request
+from pipelines.sensors.run_requests import AUTOMATIC_TAG, REASON_TAG, asset_key, dagster_request
+from pipelines.sensors.staleness import PausedStreams
 from pipelines.sensors.watch import StreamWatch, sensor_names
 from pipelines.workspace import LiveWorkspace, Workspace
+
+_STATUS_SECONDS = 10
+_OTHER_SOURCES_SECONDS = 60
 
 
 def build_sensors(live: LiveWorkspace) -> list[SensorDefinition]:
     workspace = live.loaded
     sensors = [_stream_sensor(live, key, name) for key, name in sensor_names(workspace.config).items()]
-    if others := sorted(workspace.graph.freshness.keys() - workspace.config.streams.keys()):
+    others = sorted(workspace.graph.freshness.keys() - workspace.config.streams.keys())
+    if others or sensors:
         sensors.append(_freshness_sensor(live, others))
     return sensors
 
@@ -71,7 +77,7 @@ def _stream_sensor(live: LiveWorkspace, key: str, name: str) -> SensorDefinition
         if reload:
             context.log.warning(reload)
         context.log.info(decision.reason)
-        return dagster_request(defined, request, {AUTOMATIC_TAG: "true"})
+        return dagster_request(defined, request, {AUTOMATIC_TAG: "true", REASON_TAG: decision.reason})
 
     @sensor(
         name=name,
@@ -86,7 +92,10 @@ def _stream_sensor(live: LiveWorkspace, key: str, name: str) -> SensorDefinition
         with _plain_errors():
             if live_worker(context.instance, location_of_sensor(context)):
                 reporter.report(context.instance, live.loaded)
-                return SkipReason("The warm worker is watching this stream, and starts this sensor's runs.")
+                return SkipReason(
+                    worker_problem(context.instance, location_of_sensor(context))
+                    or "The warm worker is watching this stream, and starts this sensor's runs."
+                )
             workspace = live.current()
             if key not in workspace.config.streams:
                 return SkipReason("This stream is no longer in pipelines.toml. Reload the code location.")
@@ -104,23 +113,29 @@ def _stream_sensor(live: LiveWorkspace, key: str, name: str) -> SensorDefinition
 
 
 def _freshness_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefinition:
-    reporters = [FreshnessReporter(key) for key in keys]
+    reporters, paused, looked_at = [FreshnessReporter(key) for key in keys], PausedStreams(), -math.inf
+    has_streams = bool(live.loaded.config.streams)
 
     @sensor(
         name="source_freshness",
-        description="Reports how fresh the sources are that are not streams.",
-        minimum_interval_seconds=60,
+        description="Judges the sources that are not streams, and the streams whose sensors are off.",
+        minimum_interval_seconds=_STATUS_SECONDS if has_streams else _OTHER_SOURCES_SECONDS,
         default_status=DefaultSensorStatus.RUNNING,
     )
     def source_freshness(context: SensorEvaluationContext) -> SkipReason:
-        problems = []
-        for reporter in reporters:
-            try:
-                reporter.report(context.instance, live.loaded)
-            except PipelinesError as error:
-                problems.append(str(error))
+        nonlocal looked_at
+        problems, location = list[str](), location_of_sensor(context)
+        if has_streams and not live_worker(context.instance, location):
+            problems += paused.look(context.instance, location, live.loaded)
+        if not has_streams or time.monotonic() - looked_at >= _OTHER_SOURCES_SECONDS:
+            looked_at = time.monotonic()
+            for reporter in reporters:
+                try:
+                    reporter.report(context.instance, live.loaded)
+                except PipelinesError as error:
+                    problems.append(str(error))
         if problems:
             raise Failure("\n".join(dict.fromkeys(problems)))
-        return SkipReason(f"Looked at {len(reporters)} sources.")
+        return SkipReason("This sensor only reports. It starts no runs.")
 
     return source_freshness

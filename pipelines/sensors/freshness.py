@@ -1,21 +1,27 @@
 """Shows in Dagster when a table that something else writes last got data."""
 
+import math
 import time
 from collections.abc import Hashable
 
-from dagster import AssetCheckSeverity, AssetKey, AssetMaterialization, AssetObservation, DagsterInstance
+from dagster import (
+    AssetCheckSeverity,
+    AssetKey,
+    AssetObservation,
+    DagsterInstance,
+    MetadataValue,
+)
 
 from pipelines.core.builder import Verdict
 from pipelines.core.errors import EngineError
-from pipelines.core.fingerprints import fingerprint
 from pipelines.dagster_internals.definitions import AssetCheckEvaluation
-from pipelines.dagster_internals.sensors import report_materialization
+from pipelines.dagster_internals.status import carry_over_results
 from pipelines.execution.freshness import judge_lag, measure_lag
-from pipelines.sensors.run_requests import asset_key
+from pipelines.sensors.new_data import COLUMNS, column_schema, last_reported, report_new_data
+from pipelines.sensors.run_requests import asset_key, check_key
 from pipelines.state.observer import Observer
 from pipelines.workspace import Workspace
 
-_SIGNAL_TAG = "pipelines/signal"
 _OBSERVATION_SECONDS = 60
 
 
@@ -25,8 +31,11 @@ class FreshnessReporter:
     def __init__(self, key: str) -> None:
         self._key = key
         self._stamp: Hashable = None
+        self.signal: str | None = None  # the table's, at the last look
         self._empty_signal: str | None = None
+        self._confirmed: int | None = None  # the id of the last report that was found to be right
         self._state: tuple[bool, bool, bool] | None = None
+        self._is_result_hidden = False  # the UI shows no result that is older than the data
         self._observed_at = 0.0
 
     def report(self, instance: DagsterInstance, workspace: Workspace) -> None:
@@ -47,34 +56,46 @@ class FreshnessReporter:
         """Its Unix time. The table's rows are read only after a change, so a quiet one costs nothing."""
         key, node = self._key, workspace.graph.nodes[self._key]
         engine = workspace.engine(node.engine)
-        last = instance.get_latest_materialization_event(asset_key(workspace.graph, key))
+        last = last_reported(instance, asset_key(workspace.graph, key))
+        newest, last_id = (last.record.timestamp, last.record.storage_id) if last else (None, None)
         stamp = engine.signals.stamp() if node.has_table else None  # files change with no sign in the engine
-        if stamp is not None and stamp == self._stamp:
-            return last and last.timestamp
-        names = workspace.names(create=True)
+        if stamp is not None and (stamp, last_id) == (self._stamp, self._confirmed):
+            return newest
+        names, seen_at = workspace.names(create=True), time.time()
         with engine.hold():
             exists = not node.has_table or engine.kind(names.relation(key))
-            signal = Observer(workspace, names).signal(node) if exists else None
-            reported = last and last.asset_materialization and (last.asset_materialization.tags or {})
-            is_new = signal not in (None, self._empty_signal) and not (
-                reported and reported.get(_SIGNAL_TAG) == fingerprint(signal)
-            )
+            self.signal = signal = Observer(workspace, names).signal(node) if exists else None
+            is_same = bool(last and signal and last.shows(signal))
+            is_settled = is_same and last and (not last.is_provisional or last_id == self._confirmed)
+            is_due = signal not in (None, self._empty_signal) and not is_settled
             is_promised = key in workspace.graph.freshness
-            lag = measure_lag(workspace, names, key, signal) if is_new and is_promised else 0.0
-        self._stamp = stamp
+            lag = measure_lag(workspace, names, key, signal) if is_due and is_promised else 0.0
+            columns = engine.columns(names.relation(key)) if is_due and node.has_table else {}
+        self._stamp, self._confirmed = stamp, last_id
         if lag is None:
             self._empty_signal = signal
-        if not is_new or signal is None or lag is None:
-            return last and last.timestamp
-        event = AssetMaterialization(
-            asset_key(workspace.graph, key), "New data.", tags={_SIGNAL_TAG: fingerprint(signal)}
-        )
-        report_materialization(instance, event, at := time.time() - lag)
+        if not is_due or signal is None or lag is None:
+            return newest
+        metadata = {COLUMNS: MetadataValue.table_schema(column_schema(node, columns))} if columns else {}
+        if last and is_same and not is_promised and last.metadata == metadata:
+            return newest
+        now = time.time()
+        # The UI dates the freshness check to the whole second, and hides it if the data is any newer.
+        at = min(now - lag, math.floor(now) - 0.001) if is_promised else seen_at
+        graph = workspace.graph
+        report_new_data(instance, graph, key, signal, metadata, seen_at=seen_at, arrived_at=at)
+        self._is_result_hidden = True
+        if new := last_reported(instance, asset_key(graph, key)):
+            self._confirmed = new.record.storage_id if new.shows(signal) else None
+            if last and is_same:
+                checks = [check_key(graph, check.id) for check in graph.checks_on[key]]
+                carry_over_results(instance, checks, last.record, new.record)
         return at
 
     def _publish(self, instance: DagsterInstance, key: AssetKey, verdict: Verdict) -> None:
         state = (verdict.passed, verdict.warning, verdict.errored)
-        if state != self._state:
+        if state != self._state or self._is_result_hidden:
+            self._is_result_hidden = False
             instance.report_runless_asset_event(
                 AssetCheckEvaluation(
                     asset_key=key,

@@ -11,11 +11,21 @@ WORKER_TAG = "pipelines/worker"
 BEAT_SECONDS = 2
 _DEAD_AFTER_SECONDS = 15
 _PREFIX = "pipelines/worker/"  # of the stored value's name, which ends with the code location
+_PROBLEM_PREFIX = "pipelines/problem/"
 
 
 def beat(instance: DagsterInstance, location: str, worker: str | None) -> None:
     """With no `worker`, announces that it has stopped."""
     store_value(instance, _PREFIX + location, json.dumps([worker, time.time()]))
+
+
+def note_problem(instance: DagsterInstance, location: str, problem: str) -> None:
+    """Says why the worker can build nothing. An empty text says that it can."""
+    store_value(instance, _PROBLEM_PREFIX + location, problem)
+
+
+def worker_problem(instance: DagsterInstance, location: str | None) -> str | None:
+    return stored_value(instance, _PROBLEM_PREFIX + (location or ""))
 
 
 def live_worker(instance: DagsterInstance, location: str | None) -> str | None:

@@ -11,6 +11,7 @@ from pipelines.core.requests import Request
 
 OP_NAME = "pipelines"
 AUTOMATIC_TAG = "pipelines/automatic"
+REASON_TAG = "pipelines/reason"  # why the run started, in a sentence
 ONLY_OUTDATED_TAG = "pipelines/only_outdated"  # for a team's steps, as their run may have no op of ours
 
 
@@ -18,7 +19,9 @@ class BuildConfig(Config):
     """How to build the selection."""
 
     full_refresh: bool = Field(default=False, description="Build incremental tables from scratch.")
-    only_outdated: bool = Field(default=False, description="Skip what is up to date.")
+    only_outdated: bool = Field(
+        default=False, description="Skip what is up to date, unless this is a full refresh."
+    )
     excluded_checks: list[str] = Field(default=[], description="KEY:NAME of checks that guard no build.")
 
 

@@ -2,6 +2,7 @@
 
 from dagster import DefaultRunLauncher
 
+from pipelines.dagster_internals.definitions import IMPLICIT_ASSET_JOB_NAME
 from pipelines.dagster_internals.runs import (
     LaunchRunContext,
     ask_to_cancel,
@@ -19,7 +20,9 @@ class WarmRunLauncher(DefaultRunLauncher):
     def launch_run(self, context: LaunchRunContext) -> None:
         run = context.dagster_run
         worker = live_worker(self._instance, location_of(run))
-        if worker and planned_work(self._instance, run).ops == [OP_NAME]:
+        # Only the code location knows a job's default config, such as a schedule's full refresh.
+        is_configured = run.job_name == IMPLICIT_ASSET_JOB_NAME or "ops" in run.run_config
+        if worker and is_configured and planned_work(self._instance, run).ops == [OP_NAME]:
             tag_run(self._instance, run, WORKER_TAG, f"{worker}/{run.run_id}")
         else:
             super().launch_run(context)

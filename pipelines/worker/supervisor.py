@@ -15,13 +15,17 @@ from pipelines.core.graph import Step
 from pipelines.core.naming import Names
 from pipelines.dagster_internals.runs import ask_to_cancel, runs_with_status
 from pipelines.dagster_internals.sensors import InstigatorState, running_sensors
+from pipelines.dagster_internals.status import record_failed_run
 from pipelines.execution.executor import names_for
 from pipelines.files import files_stamp
-from pipelines.sensors.heartbeat import BEAT_SECONDS, beat, live_worker
+from pipelines.sensors.heartbeat import BEAT_SECONDS, beat, live_worker, note_problem
 from pipelines.sensors.in_flight import busy_steps
+from pipelines.sensors.run_requests import REASON_TAG
+from pipelines.sensors.staleness import LOOK_SECONDS, PausedStreams
 from pipelines.sensors.watch import StreamWatch, sensor_names
 from pipelines.worker.history import end_abandoned_runs, end_dead_run, worker_of
 from pipelines.worker.pool import WarmPool
+from pipelines.worker.tracing import BackgroundTracer
 from pipelines.worker.trigger import StreamTrigger
 from pipelines.worker.warm_process import Outcome, Task, Trigger
 from pipelines.workspace import LiveWorkspace, Workspace
@@ -58,7 +62,10 @@ class Supervisor:
         self._lock = threading.Lock()
         self._leading = False
         self._broken_at: object = None  # the state of the files, while they do not load
+        self._problem: str | None = None  # what the UI was last told of that; empty if they load
         self._check_files = threading.Event()
+        self._paused = PausedStreams()
+        self._tracer = BackgroundTracer(instance)
 
     def run(self) -> None:
         """Returns after SIGINT or SIGTERM, or once `stopped` is set."""
@@ -68,6 +75,8 @@ class Supervisor:
             (self._beat, self.stopped, BEAT_SECONDS),
             (self._poll_instance, self.stopped, _POLL_SECONDS),
             (self._follow_files, self._check_files, _FILES_SECONDS),
+            (self._judge_paused_streams, self.stopped, LOOK_SECONDS),
+            (self._trace_lineage, self.stopped, _FILES_SECONDS),
         ]
         threads = [threading.Thread(target=self._repeat, args=task, daemon=True) for task in tasks]
         for thread in threads:
@@ -141,13 +150,32 @@ class Supervisor:
             changed = self.live.current() is not before or self._broken_at
         except PipelinesError as error:
             if state is not True:  # report it on the second failure, once the files' state is known
-                self._say(f"Nothing will be built until this is fixed. {error}")
+                self._show_problem(f"Nothing will be built until this is fixed. {error}")
             self._broken_at = state
             return
         self._broken_at = None
+        self._show_problem("")
         if changed:
             self._say("Loaded the edited files.")
             self._on_edit()
+
+    def _show_problem(self, problem: str) -> None:
+        """Each new error is one failed run. The sensors' ticks repeat it for as long as it lasts."""
+        if problem:
+            self._say(problem)
+        if self._leading and problem != self._problem:
+            note_problem(self._instance, self._location, problem)
+            self._problem = problem
+            if problem:
+                record_failed_run(self._instance, "load_projects", {REASON_TAG: problem}, problem)
+
+    def _judge_paused_streams(self) -> None:
+        if self._leading:  # a promise of freshness shows a stream that cannot be read as a failed check
+            self._paused.look(self._instance, self._location, self.live.loaded)
+
+    def _trace_lineage(self) -> None:
+        if self._leading and self._pool.is_warm and not self._broken_at:
+            self._tracer.poll(self.live.loaded)
 
     def _files_state(self) -> object:
         config = self.live.loaded.config
@@ -175,7 +203,8 @@ class Supervisor:
             others = busy_steps(self._instance, workspace, names, steps)
             return others | {step for step in steps if step.id in submitted}
 
-        request, sensor = watch.decide(busy).request, self._sensors.get(watch.key)
+        decision = watch.decide(busy)
+        request, sensor = decision.request, self._sensors.get(watch.key)
         if request is None or sensor is None:
             return None
         names_for(workspace, request)  # raises a refusal here, so that it starts no run
@@ -183,7 +212,10 @@ class Supervisor:
             if self.stopped.is_set() or request.ids & self._submitted_ids():
                 return None
             done = self._submit(
-                Task(str(uuid.uuid4()), Trigger(request, sensor, workspace.graph.hash, self._id))
+                Task(
+                    str(uuid.uuid4()),
+                    Trigger(request, sensor, workspace.graph.hash, self._id, decision.reason),
+                )
             )
         outcome = done.result()
         if outcome and outcome.stale:

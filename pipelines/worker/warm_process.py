@@ -23,11 +23,12 @@ from pipelines.core.requests import Request
 from pipelines.dagster_internals.definitions import IMPLICIT_ASSET_JOB_NAME, job_of
 from pipelines.dagster_internals.runs import create_run, end_run, execute_run, planned_work
 from pipelines.dagster_internals.sensors import SENSOR_NAME_TAG, InstigatorState, origin_of, record_tick
+from pipelines.dagster_internals.status import withdraw_plans
 from pipelines.execution.builders import StepGroup
 from pipelines.execution.executor import Execution
 from pipelines.execution.progress import problems
 from pipelines.sensors.heartbeat import WORKER_TAG
-from pipelines.sensors.run_requests import AUTOMATIC_TAG, run_config, step_ids
+from pipelines.sensors.run_requests import AUTOMATIC_TAG, REASON_TAG, run_config, step_ids
 from pipelines.workspace import LiveWorkspace, Workspace
 
 _JOBS_KEPT = 32
@@ -41,6 +42,7 @@ class Trigger:
     sensor: InstigatorState
     graph_hash: str  # of the graph that the request was planned on
     worker: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,7 @@ class _Runner:
             tags = {
                 SENSOR_NAME_TAG: trigger.sensor.name,
                 AUTOMATIC_TAG: "true",
+                REASON_TAG: trigger.reason,
                 WORKER_TAG: f"{trigger.worker}/{task.run_id}",
             }
             origin = origin_of(trigger.sensor)
@@ -149,6 +152,9 @@ class _Runner:
         return job_of(graph_assets(workspace.config, workspace.graph, steps, start), name)
 
     def _refuse(self, run: DagsterRun | None, problem: str) -> Outcome:
+        if run:
+            planned = planned_work(self._instance, run)
+            withdraw_plans(self._instance, run, {*planned.assets, *planned.checks})
         end_run(self._instance, run, problem)
         return Outcome(problem, ok=False, stale=run is None)
 
@@ -156,7 +162,7 @@ class _Runner:
         report = self._execution and self._execution.report
         if self._execution and self._execution.is_cancelled:
             return Outcome("Cancelled.", recorded=False)
-        if report and not failure:
+        if report and report.ok and not failure:
             return Outcome(f"{len(report.built)} built, {len(report.checks)} checked, {seconds:.2f} s")
         if report and not report.ok:
             return Outcome("\n".join(problems(report)), ok=False)

@@ -30,7 +30,8 @@ def test_what_the_ui_shows_of_an_asset_and_of_a_failed_check(project):
     )
     definitions = load_definitions(project.root)
     specs = {spec.key: spec for spec in definitions.resolve_all_asset_specs()}
-    assert specs[MART].description.startswith("All ``` orders.\n\n```sql\n")
+    assert specs[MART].description == "All ``` orders."
+    assert specs[MART].metadata["sql"].value.startswith("```sql\n")
     assert (specs[MART].kinds, specs[MART].group_name) == ({"dbt", "duckdb"}, "finance")
     assert specs[dg.AssetKey(["db", "raw", "orders"])].freshness_policy.fail_window.seconds == 600
 

@@ -180,6 +180,7 @@ class FragmentBuilder:
             project=self.actions.project,
             native_id=action.id,
             reads=reads,
+            sql=(action.spec.get("query") or action.spec.get("testQuery") or "").strip(),
             gates=gates,
             code_hash=_code_hash(action),
             docs=Docs(description=action.description, tags=_unique(action.spec.get("tags", ()))),

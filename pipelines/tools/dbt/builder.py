@@ -23,6 +23,7 @@ class DbtBuilder(Builder):
         self._session = DbtSession(run, project, backend.adapter_overrides)
         self._backend = backend(run, self._session)
         self._keys = project.keys
+        self._reads_secret = project.reads_secret
         self.has_closing_hooks = self._session.runner.has_end_hooks
 
     def session(self, nodes: Sequence[Node], checks: Sequence[Check]) -> AbstractContextManager[object]:
@@ -31,6 +32,9 @@ class DbtBuilder(Builder):
         return self._session.runner.session(unique_ids, self.run, self._session.engine, closing)
 
     def build(self, node: Node, attempt: Attempt) -> Built:
+        is_refused = self._session.config(node).get("full_refresh") is False
+        if is_refused and self.run.refreshes(node) and attempt.exists:
+            self.run.log(f"{node.key} has `full_refresh: false`, so the full refresh does not apply to it.")
         return self._backend.build(node, attempt)
 
     def one_connection(self) -> AbstractContextManager[object]:
@@ -51,8 +55,9 @@ class DbtBuilder(Builder):
             if self._would_bind_to_production(check):
                 config = {**(config or {}), "store_failures_as": "table"}
             result = self._session.run(check, moved=moved, config=config)
+        sql = "" if self._reads_secret else getattr(result.node, "compiled_code", None) or ""
         if result.status == "pass":
-            return Verdict(passed=True, failing_rows=0, metadata=self._backend.statistics(result))
+            return Verdict(passed=True, failing_rows=0, sql=sql, metadata=self._backend.statistics(result))
         if check.kind is CheckKind.UNIT:
             return Verdict(passed=False, message=result.message or "")
         return Verdict(
@@ -61,6 +66,7 @@ class DbtBuilder(Builder):
             sample=self._sample(getattr(result.node, "compiled_code", "")),
             message=result.message or "",
             warning=result.status == "warn",
+            sql=sql,
         )
 
     def _would_bind_to_production(self, check: Check) -> bool:

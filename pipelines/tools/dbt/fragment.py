@@ -225,6 +225,7 @@ class ManifestReader:
             project=self._project,
             native_id=props["unique_id"],
             reads=reads,
+            sql="" if props.get("test_metadata") else props.get("raw_code") or "",
             code_hash=self._hasher.hash(props["unique_id"]),
             production_hash=self._production_hash(props["unique_id"]),
             docs=Docs(props.get("description") or "", tuple(tags)),

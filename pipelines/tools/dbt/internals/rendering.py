@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NoReturn
 
 from dbt.compilation import Compiler
-from dbt_common.exceptions import DbtBaseException
 
 from pipelines.core.graph import Node, Relation
 from pipelines.core.lineage import Queries, Untraceable
@@ -79,7 +78,9 @@ class DbtRenderer:
         model.extra_ctes, model.extra_ctes_injected = [], False
         try:
             compiled = Compiler(self._invocation.config).compile_node(model, self._manifest, write=False)
-        except DbtBaseException as error:
+        except Untraceable:
+            raise
+        except Exception as error:  # a macro may raise anything, and only its build should report that
             cause: BaseException | None = error
             while cause and not isinstance(cause, Untraceable):  # dbt wraps what a macro raises
                 cause = cause.__context__
