@@ -115,7 +115,11 @@ class Guard:
     def _run(self, run: Callable[[str, Parameters], Result], sql: str, parameters: Parameters) -> Result:
         def send(text: str) -> Result:
             # DuckDB refuses a parameter that a statement does not use.
-            used = {name: value for name, value in (parameters or {}).items() if name in text}
+            used = {
+                name: value
+                for name, value in (parameters or {}).items()
+                if re.search(rf"(?:[$]|%[(]){re.escape(name)}\b", text)
+            }
             return run(text, parameters if is_single or "%%" in text else used or None)
 
         self.check(sql)

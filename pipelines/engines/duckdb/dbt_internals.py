@@ -100,6 +100,11 @@ class _Adapter(UncachedRelations):
         )
         return f"SELECT schema_name, name, kind FROM ({TABLES_AND_VIEWS}) WHERE {wanted}", None
 
+    def store_relation(self, *arguments: Any, **options: Any) -> None:
+        """A plugin would publish an external model to production's catalog or system."""
+        if not hasattr(self, "branch_guard"):
+            super().store_relation(*arguments, **options)  # type: ignore[misc]
+
     def submit_python_job(self, parsed_model: dict[str, Any], compiled_code: str) -> Any:
         return super().submit_python_job(parsed_model, compiled_code + _RETURN_A_RELATION)  # type: ignore[misc]
 

@@ -36,12 +36,14 @@ _FUNCTIONS = """
 SELECT oid FROM pg_proc WHERE proname = ANY(%(names)s::name[]) AND oid >= 16384 AND prolang NOT IN (12, 13)
 """
 _SOURCES = "SELECT pg_get_functiondef(oid) FROM unnest(%(oids)s::oid[]) oid"
-# Reading takes the two weakest locks, and ANALYZE the third. Dropping an object locks it too.
+# Writing a table locks it, and so does dropping any object.
 _LOCKS = """
 SELECT coalesce(classid, 'pg_class'::regclass), coalesce(relation, objid) FROM pg_lock_status()
 WHERE pid = pg_backend_pid() AND locktype IN ('relation', 'object') AND coalesce(relation, objid) >= 16384
-  AND mode NOT IN ('AccessShareLock', 'RowShareLock', 'ShareUpdateExclusiveLock')
+  AND mode <> ALL(%(harmless)s)
 """
+_READING = ["AccessShareLock", "RowShareLock"]
+_ANALYZING = ["ShareUpdateExclusiveLock"]  # COMMENT takes this one too
 _PG_CLASS = 1259
 # An index, a serial column's sequence and a partition count as their table.
 _RELATIONS = """
@@ -57,7 +59,8 @@ _OBJECTS = """
 SELECT coalesce(found.schema, found.identity), CASE WHEN found.schema IS NOT NULL
   THEN coalesce(found.name, substring(found.identity from '\\.([^(]*)')) END
 FROM unnest(%(classes)s::oid[], %(oids)s::oid[]) locked (class, id), pg_identify_object(class, id, 0) found
-WHERE class = 'pg_namespace'::regclass AND id IN (SELECT oid FROM pg_namespace) OR EXISTS (
+WHERE class = 'pg_namespace'::regclass AND id IN (SELECT oid FROM pg_namespace)
+  OR class <> 'pg_default_acl'::regclass AND EXISTS (
   SELECT FROM pg_depend WHERE (classid, objid, refclassid) = (class, id, 'pg_namespace'::regclass))
 """
 # Grants, comments and new functions take no such lock. A visible row whose writer is in progress is ours.
@@ -69,7 +72,8 @@ SELECT DISTINCT class, id FROM (
   SELECT xmin, tableoid, oid FROM pg_type UNION ALL
   SELECT xmin, tableoid, oid FROM pg_namespace UNION ALL
   SELECT xmin, classoid, objoid FROM pg_description UNION ALL
-  SELECT xmin, classid, objid FROM pg_depend WHERE refclassid = 'pg_namespace'::regclass UNION ALL
+  SELECT xmin, classid, objid FROM pg_depend
+  WHERE refclassid = 'pg_namespace'::regclass AND classid <> 'pg_default_acl'::regclass UNION ALL
   SELECT xmin, 'pg_namespace'::regclass, defaclnamespace FROM pg_default_acl
 ) rows (writer, class, id)
 WHERE CASE WHEN age(writer) BETWEEN -1000000 AND 0 THEN pg_xact_status((
@@ -104,15 +108,26 @@ class PostgresInspector(Inspector):
         code = self._code_run_by(statement)
         if found := _CANNOT_BE_UNDONE.search(code):
             verify(f"runs code with {found[0].split()[0].rstrip('(')}, which a rollback does not undo")
-        may_define = bool(_MAY_DEFINE.search(code))
         with self._transaction():
-            before = self._rows(_GLOBAL_CHANGES) if may_define else None
-            yield
-            objects = self._rows(_LOCKS) + (self._rows(_CATALOG_ROWS) if may_define else [])
-            if may_define and (self._rows(_GLOBAL_CHANGES) != before or any(not id_ for _, id_ in objects)):
-                verify("changes a role, an extension or a setting of the whole database")
-            for target in self._named(objects):
+            if _MAY_DEFINE.search(code):
+                with self._watching_definitions(code, verify):
+                    yield
+            else:
+                yield
+            for target in self._named(self._rows(_LOCKS, harmless=_READING + _ANALYZING)):
                 verify(target)
+
+    @contextmanager
+    def _watching_definitions(self, code: str, verify: Verify) -> Iterator[None]:
+        """Scans the catalog, which only code that may run DDL is worth."""
+        harmless = _READING + _ANALYZING * ("analy" in code.lower())
+        counted, held = self._rows(_GLOBAL_CHANGES), self._rows(_LOCKS, harmless=harmless)
+        yield
+        objects = [*set(self._rows(_LOCKS, harmless=harmless)) - set(held), *self._rows(_CATALOG_ROWS)]
+        if self._rows(_GLOBAL_CHANGES) != counted or any(not oid for _, oid in objects):
+            verify("changes a role, an extension or a setting of the whole database")
+        for target in self._named(objects, may_have_moved=True):
+            verify(target)
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -144,16 +159,19 @@ class PostgresInspector(Inspector):
             bodies.append(text)
         return ";".join(bodies)
 
-    def _named(self, objects: list[tuple[int, int]]) -> Iterator[Target | str]:
-        """A dropped object has a name only in the committed catalog, which takes another connection."""
+    def _named(
+        self, objects: list[tuple[int, int]], *, may_have_moved: bool = False
+    ) -> Iterator[Target | str]:
+        """A dropped or moved object has its old name only in the catalog that another connection sees."""
         if not objects:
             return
         relations = {oid for kind, oid in objects if kind == _PG_CLASS}
         others = [(kind, oid) for kind, oid in objects if kind != _PG_CLASS]
         found = yield from self._names_in(self.connection, relations, others)
-        if relations - found or others:
+        relations -= set() if may_have_moved else found
+        if relations or others:
             with closing(self.engine.connect()) as committed:
-                yield from self._names_in(committed, relations - found, others)
+                yield from self._names_in(committed, relations, others)
 
     def _names_in(
         self, connection: Any, relations: set[int], others: list[tuple[int, int]]
