@@ -15,8 +15,8 @@ from pipelines.sql.tokens import string_value
 # These change no more than the session, or wait, or steer a script.
 _HARMLESS = (
     "ABORT", "ATTACH", "BREAK", "CHECKPOINT", "CLOSE", "CONTINUE", "DEALLOCATE", "DETACH", "DISCARD", "FLUSH",
-    "INSTALL", "ITERATE", "LEAVE", "LISTEN", "RAISE", "RELEASE", "RESET", "SAVEPOINT", "UNLISTEN", "USE",
-    "WAIT",
+    "INSTALL", "ITERATE", "LEAVE", "LISTEN", "NOTIFY", "RAISE", "RELEASE", "RESET", "SAVEPOINT", "UNLISTEN",
+    "USE", "WAIT",
 )
 _EVALUATING = ("ASSERT", "DESC", "DESCRIBE", "FETCH", "MOVE", "RETURN", "SUMMARIZE", "UNTIL")
 _TRANSACTION_WORDS = frozenset((
@@ -79,6 +79,7 @@ class Grammar(QueryGrammar):
             "REFRESH": self._refresh,
             "REINDEX": self._reindex,
             "REPLACE": self._create,
+            "SECURITY": self._comment,
             "SET": self._set,
             "VACUUM": self._vacuum,
         }
@@ -149,6 +150,9 @@ class Grammar(QueryGrammar):
                 self.query(depth)
             elif reader.accept("RENAME COLUMN", "ADD COLUMN", "DROP COLUMN", "ALTER COLUMN"):
                 reader.take()
+            elif reader.accept("NO INHERIT"):  # of a constraint, or else from a parent
+                if reader.peek().is_name and not reader.at("NOT"):
+                    self.target()
             elif reader.accept(*_JOINING):
                 self.target()
             elif reader.accept("INHERITS ("):
@@ -207,7 +211,8 @@ class Grammar(QueryGrammar):
             self.targets(action, "SCHEMA" if kind == "SCHEMA" else "OBJECT")
 
     def _comment(self, depth: int) -> None:
-        self.reader.expect("ON")
+        """COMMENT, or SECURITY LABEL."""
+        self.reader.skip_past("ON")
         if self.reader.accept("COLUMN"):
             self.found.targets.append(Target(self.reader.name()[:-1] or self.reader.fail()))
         else:

@@ -15,7 +15,7 @@ from pipelines.sql.inspector import Inspector
 from pipelines.sql.parser import parse
 from pipelines.sql.scope import Leeway, Scope
 from pipelines.sql.statement import Action, Statement, Target
-from pipelines.sql.tokens import replace, string_value
+from pipelines.sql.tokens import string_value
 
 Result = TypeVar("Result")
 
@@ -161,9 +161,13 @@ class Guard:
             self._refuse(statement, "calls a procedure whose writes cannot be seen", f"add {entry} to")
 
     def _ask_about(self, target: Target, inspector: Inspector) -> Iterable[Target]:
-        default = (self.engine.settings.default_database or "").lower()
+        settings = self.engine.settings
+        default = (settings.default_database or "").lower()
         if self._dialect == "duckdb" and target.kind == "OBJECT" and target.parts[0].lower() == default:
             target = target._replace(parts=target.parts[1:])  # DuckDB takes `database.table` too
+        elif target.kind == "OBJECT" and len(target.parts) == 2 and settings.is_attached(target.parts[0]):
+            in_main = target._replace(parts=(target.parts[0], "main", target.parts[1]))
+            return [in_main] if self._leeway is not Leeway.NONE else ()
         if not _depends_on_the_engine(target) or target.action in (Action.CREATE_TEMPORARY, Action.CALL):
             return ()
         if target.kind == "OBJECT":
@@ -211,8 +215,7 @@ class Guard:
 
     @cached_property
     def _files(self) -> BranchFiles | None:
-        folder = self.engine.files_folder
-        return BranchFiles(folder / self.scope.names.state_schema(self.engine.name)) if folder else None
+        return BranchFiles(self.engine, self.scope.names) if self.engine.files_folder else None
 
     def _is_listed_file(self, path: str) -> bool:
         path, listed = absolute(path), self.scope.names.config.branch_may_write_files
@@ -227,10 +230,9 @@ class Guard:
             return statement.text
         if not self._files:
             return statement.text
-        changes = self._files.reads_in(statement.text)
-        changes += [(token, self.file_to_write(string_value(token))) for token in exports]
-        in_order = sorted(changes, key=lambda change: change[0].start)
-        return replace(statement.text, [(token, self.engine.literal(path)) for token, path in in_order])
+        return self._files.rewrite(
+            statement.text, {each: self.file_to_write(string_value(each)) for each in exports}
+        )
 
 
 def _depends_on_the_engine(target: Target) -> bool:

@@ -10,7 +10,7 @@ from pipelines.sql.queries import IRREVERSIBLE_FUNCTIONS, QUERY_STARTS, ROW_VERB
 from pipelines.sql.reader import NotUnderstood, Reader
 from pipelines.sql.scripts import statements_among
 from pipelines.sql.statement import Statement
-from pipelines.sql.tokens import STANDARD, Token, scan, syntax_of
+from pipelines.sql.tokens import STANDARD, Token, scan, syntax_of, tokenize
 
 _LONGEST_CACHED = 50_000  # characters; a seed's INSERT is far longer, and is sent once
 # All that lets a query write, wherever in it. It is looked for in lower-case text, strings and comments too.
@@ -27,28 +27,36 @@ def parse(script: str, dialect: str) -> tuple[Statement, ...]:
 
 def _parse(script: str, dialect: str) -> tuple[Statement, ...]:
     tokens, is_cut_short = _leading_tokens(script, dialect)
+    found = _statements(script, dialect, tokens, is_cut_short)
+    if is_cut_short and found[-1].problem:  # the cut may have come in the middle of a clause
+        return _statements(script, dialect, tokenize(script, syntax_of(dialect)), is_cut_short=False)
+    return found
+
+
+def _statements(script: str, dialect: str, tokens: list[Token], is_cut_short: bool) -> tuple[Statement, ...]:
     groups = list(statements_among(tokens) if dialect == "bigquery" else _split(tokens))
     starts = [0, *(token.end for token in tokens if token.text == ";")]
     found = []
     for group in groups:
         start = starts[bisect_right(starts, group[0].start) - 1]
-        end = len(script) if is_cut_short and group is groups[-1] else group[-1].end
+        is_open = is_cut_short and group is groups[-1]
+        end = len(script) if is_open else group[-1].end
         found.append(statement := Statement(script[start:end], start, group[0].start - start))
-        _read(statement, group, dialect)
+        _read(statement, group, dialect, is_open)
     return tuple(found)
 
 
 _cached = lru_cache(1024)(_parse)
 
 
-def _read(statement: Statement, tokens: Sequence[Token], dialect: str) -> None:
+def _read(statement: Statement, tokens: Sequence[Token], dialect: str, is_cut_short: bool) -> None:
     def is_a_read(sql: str) -> bool:
         return not any(s.targets or s.exports or s.problem or s.runs_code for s in parse(sql, dialect))
 
     try:
         if tokens[-1].kind == "unclosed":
             raise NotUnderstood("has a quote or a comment that is never closed")
-        reader = Reader(tokens, folds_names=syntax_of(dialect) is STANDARD)
+        reader = Reader(tokens, folds_names=syntax_of(dialect) is STANDARD, is_cut_short=is_cut_short)
         Grammar(reader, statement, is_a_read, dialect).statement()
     except NotUnderstood as error:
         statement.problem = str(error)

@@ -105,19 +105,24 @@ class QueryGrammar:
 
     def _with(self, depth: int) -> None:
         reader = self.reader
-        self.found.may_reach_further = True
-        while reader.within(depth):
-            if reader.peek().depth == depth and reader.accept("AS"):
-                reader.accept("NOT MATERIALIZED", "MATERIALIZED")
-                if reader.accept("(") and reader.within(depth + 1):
-                    self.statement()
-                    reader.skip_rest(depth + 1)
-                    reader.accept(")")
-                    self._skip_search_and_cycle()
-                    if reader.within(depth) and not reader.accept(","):
-                        return self.statement()
-            else:
-                reader.take()
+        reader.accept("RECURSIVE")
+        while self._at_with_clause():
+            reader.skip_past("AS")
+            reader.accept("NOT MATERIALIZED", "MATERIALIZED")
+            self._statement_in_parentheses()
+            self._skip_search_and_cycle()
+            if not reader.accept(","):
+                break
+        if reader.within(0) or not reader.is_cut_short:
+            self.statement()
+
+    def _statement_in_parentheses(self) -> None:
+        depth = self.reader.peek().depth
+        self.reader.expect("(")
+        self.statement()
+        self.reader.skip_rest(depth + 1)
+        if self.reader.within(0) or not self.reader.is_cut_short:
+            self.reader.expect(")")
 
     def _skip_search_and_cycle(self) -> None:
         reader = self.reader
@@ -187,10 +192,8 @@ class QueryGrammar:
 
     def _copy(self, depth: int) -> None:
         reader, table = self.reader, None
-        if reader.accept("("):
-            self.statement()
-            reader.skip_rest(depth + 1)
-            reader.expect(")")
+        if reader.at("("):
+            self._statement_in_parentheses()
         elif reader.accept("INTO"):
             return self._change_rows(depth)
         elif reader.at("FROM DATABASE"):

@@ -15,7 +15,9 @@ class NotUnderstood(Exception):
 class Reader:
     """A position among tokens. Words are given in upper case, and a phrase is words with spaces between."""
 
-    def __init__(self, tokens: Sequence[Token], *, folds_names: bool) -> None:
+    def __init__(self, tokens: Sequence[Token], *, folds_names: bool, is_cut_short: bool = False) -> None:
+        """With `is_cut_short`, the tokens stop within a query, and the rest of it can write nothing."""
+        self.is_cut_short = is_cut_short
         self._tokens = tokens
         self._folds_names = folds_names
         self._place = 0

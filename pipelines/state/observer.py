@@ -10,6 +10,7 @@ from pipelines.core.graph import Node, Step, asset_of, by_engine
 from pipelines.core.naming import Names
 from pipelines.core.observation import Observation
 from pipelines.core.workspace import WorkspaceView
+from pipelines.sql.branch_files import BranchFiles
 from pipelines.state.records import StepRecords
 from pipelines.state.upgrade import has_earlier_signal, upgrade_records
 
@@ -85,7 +86,10 @@ class Observer:
         config, engine = self._workspace.config, self._workspace.engine(node.engine)
         if not node.has_table:  # a source may read files in place of a table
             folder = config.folder_of(node.project)
-            return engine.signals.read_files(node.sql, folder) if node.external and node.sql else ""
+            sql = node.sql if node.external else ""
+            if sql and self._names.schemas and engine.files_folder:
+                sql = BranchFiles(engine, self._names).rewrite(sql, {}, folder)
+            return sql and engine.signals.read_files(sql, folder)
         stream = config.streams.get(node.key)
         return engine.signals.read(
             self._names.relation(node.key), subscription=stream.subscription if stream else None

@@ -15,11 +15,13 @@ from tests.support.shop import command
 FILES = {
     "dbt/dbt_project.yml": "name: shop\nprofile: shop\n",
     "dbt/models/sources.yml": "sources: [{name: raw, tables: [{name: events}]}]",
-    "dbt/models/orders.sql": "{{ config(materialized='table') }} select id from {{ source('raw', 'events') }}",
+    "dbt/models/orders.sql": "{{ config(materialized='table') }}\n"
+    "select id from {{ source('raw', 'events') }}",
 }
 SET_UP = """
     create schema raw; create table raw.events (id int); insert into raw.events values (1), (2), (3);
-    create schema audit; create schema other; create table other.kept (id int); create table other.open (id int)
+    create schema audit; create schema other;
+    create table other.kept (id int); create table other.open (id int)
 """
 POSTGRES_SET_UP = """
     create table audit.log (id serial primary key, note text); create sequence mart.numbers;
@@ -29,16 +31,19 @@ POSTGRES_SET_UP = """
     create function mart.tidy() returns void language sql as 'select mart.purge()';
     create function mart.rewind() returns bigint language sql as $$ select setval('mart.numbers', 7) $$;
     create procedure mart.run(statement text) language plpgsql as 'begin execute statement; end';
-    create function mart.drain() returns trigger language plpgsql as 'begin delete from raw.events; return null; end'
+    create function mart.drain() returns trigger language plpgsql
+      as 'begin delete from raw.events; return null; end'
 """
 POSTGRES_STATE = """
-    select array(select id from mart.orders order by 1) as orders, array(select id from raw.events order by 1) as events,
+    select array(select id from mart.orders order by 1) as orders,
+      array(select id from raw.events order by 1) as events,
       mart.rate(), (select last_value from mart.numbers), obj_description('mart.orders'::regclass),
       array(select concat(oid::regclass, relacl) from pg_class
         where relnamespace::regnamespace::text in ('mart', 'raw', 'other', 'public') order by 1) as tables,
       (select count(*) from pg_proc where pronamespace = 'mart'::regnamespace) as functions,
       (select count(*) from pg_default_acl where defaclnamespace <> 'b_mart'::regnamespace) as defaults,
-      (select count(*) from pg_roles) as roles, (select count(*) from pg_namespace where nspname !~ '^pg_') as schemas
+      (select count(*) from pg_roles) as roles,
+      (select count(*) from pg_namespace where nspname !~ '^pg_') as schemas
 """
 
 
@@ -120,8 +125,9 @@ def build(site, body="select 1 as id", file="report.sql", **config):
         "select mart.tidy()",
         "select mart.rewind()",
         "create view b_mart.v as table raw.events; delete from b_mart.v",
-        "create trigger t after delete on b_mart.orders execute function mart.drain(); delete from b_mart.orders",
-        "create rule r as on delete to b_mart.orders do also delete from raw.events; delete from b_mart.orders",
+        "create trigger t after delete on b_mart.orders execute function mart.drain(); "
+        "delete from b_mart.orders",
+        "create rule r as on delete to b_mart.orders do delete from raw.events; delete from b_mart.orders",
         "do $$ begin execute 'trunc' || 'ate mart.orders'; end $$",
         "call mart.run('drop table other.kept')",
         "call mart.run('drop function mart.purge')",
@@ -134,7 +140,8 @@ def build(site, body="select 1 as id", file="report.sql", **config):
         "call mart.run('create role intruder')",
         "call mart.run('alter default privileges grant select on tables to pg_monitor')",
         "call mart.run($$create or replace function mart.rate() returns int language sql as 'select 2'$$)",
-        "do $$ begin begin grant delete on mart.orders to pg_monitor; exception when others then null; end; end $$",
+        "do $$ begin grant delete on mart.orders to pg_monitor; exception when others then null; end $$",
+        "call mart.run($$select setval('mart.numbers', 7)$$)",
     ],
 )
 def test_postgres_refuses_a_write_however_it_is_made(pg, sql):
@@ -155,7 +162,8 @@ def test_ordinary_hooks_run_on_postgres(pg):
         "drop table if exists scratch; create temp table scratch as select mart.rate() + 1 as id",
         "insert into {{ this }} select id from scratch; delete from scratch; drop table scratch",
         "create extension if not exists plpgsql; create schema if not exists raw",
-        "do $$ begin create temp table t (id serial); drop table t; grant insert on {{ this }} to pg_monitor; end $$",
+        "do $$ begin create temp table t (id serial); drop table t; "
+        "grant insert on {{ this }} to pg_monitor; end $$",
         "call mart.run('insert into {{ this }} values (3)')",
         "insert into audit.log (note) values ('built'); insert into other.open values (1)",
         {"sql": "vacuum analyze {{ this }}", "transaction": False},
@@ -259,22 +267,29 @@ def test_a_python_model_is_guarded(duck):
     assert not (duck.root / "dbt/rows.parquet").exists()
 
 
-def test_files_are_the_branchs_own_and_clean_removes_them(duck):
+def test_files_are_the_branchs_own_and_clean_removes_them(duck, monkeypatch):
     def define(amount):
         external = "{{ config(materialized='external', %s) }} select %d as id, 'a' as part"
-        hook = "copy {{ this }} to 'hook.csv'; insert into {{ this }} from 'hook.csv'; copy {{ this }} to '../shared/a.csv'"
+        hook = "copy {{ this }} to 'hook.csv'; insert into {{ this }} from 'hook.csv'; "
+        hook += "copy {{ this }} to '../shared/a.csv'"
+        table = f'{{{{ config(materialized="table", post_hook="{hook}") }}}}'
         duck.write(
             {
                 "shared/.keep": "",
-                "dbt/models/report.sql": f"{{{{ config(materialized='table', post_hook=\"{hook}\") }}}} select {amount} as id",
+                "dbt/dbt_project.yml": FILES["dbt/dbt_project.yml"]
+                + "on-run-start: '{{ register_upstream_external_models() }}'",
+                "dbt/models/files.yml": "sources: [{name: files, tables: [{name: t}], "
+                "meta: {external_location: '../placed.parquet'}}]",
+                "dbt/models/reader.sql": "{{ config(materialized='table') }} from {{ source('files', 't') }}",
+                "dbt/models/report.sql": f"{table} select {amount} as id",
                 "dbt/models/placed.sql": external % (f"location='{duck.root}/placed.parquet'", amount),
                 "dbt/models/unplaced.sql": external % ("format='csv'", amount),
                 "dbt/models/split.sql": external
-                % ("location='split', options={'partition_by': 'part'}", amount),
+                % ("location='split', options={'partition_by': 'part', 'overwrite': 1}", amount),
             }
         )
-        report = duck.build()
-        assert report.ok, report.failed
+        for report in (duck.build("db/mart/placed"), duck.sync()):
+            assert report.ok, report.failed
 
     def files():
         found = (path for kind in ("csv", "parquet") for path in duck.root.rglob(f"*.{kind}"))
@@ -285,7 +300,9 @@ def test_files_are_the_branchs_own_and_clean_removes_them(duck):
     duck.env = "prod"
     define(10)
     duck.env, production = None, files()
+    define(98)
     define(99)
+    assert ids(duck, "b_mart.reader") == [99]
     assert [ids(duck, f"b_mart.{name}") for name in ("placed", "unplaced", "split", "report")] == [
         [99]
     ] * 3 + [[99, 99]]
@@ -294,6 +311,11 @@ def test_files_are_the_branchs_own_and_clean_removes_them(duck):
     assert is_refused(duck, f"copy (select 1) to '{duck.root}/placed.parquet'")
     command(duck, "clean", "--yes")
     assert files() == production
+
+    duck.write({"dbt/models/later.sql": "from {{ ref('placed') }}"})
+    monkeypatch.setenv("PIPELINES_DEFER", "true")
+    define(10)
+    assert ids(duck, "b_mart.later") == [10] and "placed" not in duck.workspace.engine("db").tables("b_mart")
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,8 @@ WRITES = {
         "update {} set a = (select 1 for update)",
         "merge into {} t using b.s on true when matched then delete when not matched then insert values (1)",
         "with gone as (delete from {} returning *) select * from gone",
-        "with recursive r (n) as (select 1) search depth first by n, m set o cycle n set c using p delete from {}",
+        "with recursive r (n) as (select 1) search depth first by n, m set o delete from {}",
+        "with recursive r (n) as (select 1) cycle n, m set c using p, s as (select 1), delete from {}",
         "with a as not materialized (select 1), b as (select 2) update {} set a = 1",
         f"with a as (select {LONG}), b as (insert into {{}} select {LONG}) select {LONG}",
         f"select {LONG} into unlogged table {{}} from b.s",
@@ -36,7 +37,7 @@ WRITES = {
         "create rule r as on delete to {} do instead (select 1; select 2)",
         "drop trigger if exists t on {}",
         "drop function {}(int, text)",
-        "alter table if exists only {} add column inherit int, add primary key (a)",
+        "alter table if exists only {} add column inherit int, add check (a > 0) no inherit",
         "alter sequence {} owned by none",
         "comment on column {}.a is 'drop table b.s'",
         "comment on constraint c on {} is null",
@@ -59,13 +60,13 @@ WRITES = {
         "create view {} as select 1 as into, * from unnest([1]) with ordinality as t (a, n)",
     ],
     "risingwave": [
-        "set background_ddl = true; create materialized view if not exists {} as select 1 emit on window close",
+        "set background_ddl = true; create materialized view if not exists {} as select 1",
         "create table {} (a int) append only with (connector = 'kafka') format plain encode json",
         "create subscription if not exists {} from b.s with (retention = '1D')",
         "alter materialized view {} set parallelism = 2",
     ],
     "bigquery": [
-        "declare a array<date>; set (a) = (select as struct []); merge {} using b.s on false when matched then delete",
+        "declare a array<date>; set (a) = (select as struct []); merge {} using b.s on false",
         "create or replace table {} partition by d options (description = '''a; b''') as (select 1)",
         "call bq.refresh_materialized_view('{}')",
         "if true then delete {} where true; end if",
@@ -171,6 +172,16 @@ def test_it_agrees_with_sqlglot_on_the_changes_of_rows_that_both_read():
             assert [f"{table.db}.{table.name}" for table in tables] == targets(script), script
             compared += 1
     assert compared >= 6
+
+
+def test_it_does_not_matter_where_the_reading_of_a_query_stops():
+    for padding in range(50):
+        clauses = f"a as (select {'1, ' * padding}-1), b (x, y) as not materialized (select {LONG})"
+        assert targets(f"create table out.t as (with {clauses} select 1)") == ["out.t"]
+        (export,) = parse(f"with c as (copy (with {clauses} from a) to 'a.csv') select 1", "duckdb")[
+            0
+        ].exports
+        assert export.text == "'a.csv'"
 
 
 def test_a_long_query_is_read_only_as_far_as_it_could_write(monkeypatch):

@@ -7,7 +7,11 @@ from string import Template
 
 from pipelines.core.builder import Attempt, Built, RunContext
 from pipelines.core.graph import Node, Refresh
-from pipelines.engines.duckdb.dbt_internals import OVERRIDES, DuckDBConnection
+from pipelines.engines.duckdb.dbt_internals import (
+    OVERRIDES,
+    DuckDBConnection,
+    skip_registering_external_models,
+)
 from pipelines.engines.duckdb.plugin_sources import plugin_source, plugin_sql
 from pipelines.tools.dbt.backend import DbtBackend, Kind
 from pipelines.tools.dbt.code_hashes import Props
@@ -24,6 +28,8 @@ class DuckDBDbt(TransactionalBackend):
 
     def __init__(self, run: RunContext, session: DbtSession) -> None:
         super().__init__(run, session)
+        if run.names.deferred:
+            skip_registering_external_models(session.runner.manifest)
         sources = (node for node in run.names.graph.nodes.values() if node.external and not node.has_table)
         loads_sources = any(plugin_source(node.sql) for node in sources)
         # Each reader of a plugin's source replaces its table, which two transactions cannot do at once.

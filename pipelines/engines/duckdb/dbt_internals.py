@@ -112,6 +112,12 @@ class _Adapter(UncachedRelations):
 _submit_python_job = LocalEnvironment.submit_python_job
 
 
+def skip_registering_external_models(manifest: Any) -> None:
+    """That macro would replace production's views of deferred models, and our file needs none of it."""
+    macro = manifest.macros["macro.dbt_duckdb.register_upstream_external_models"]
+    macro.macro_sql = f"{{% macro {macro.name}() %}}{{% endmacro %}}"
+
+
 def _run_python_model(environment: LocalEnvironment, handle: Any, *job: Any) -> Any:
     """Nothing can interrupt a Python model, so a cancelled run closes its connection and leaves it behind."""
     guard = getattr(FACTORY.adapters["duckdb"], "branch_guard", None)

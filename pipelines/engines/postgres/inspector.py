@@ -148,7 +148,7 @@ class PostgresInspector(Inspector):
 
     def _code_run_by(self, statement: Statement) -> str:
         """The text of a block, and the bodies of the project's functions that are called, at any depth."""
-        bodies = [statement.text] if statement.runs_code else []
+        bodies = []
         seen: set[str] = set()
         text = statement.text
         while names := {form for name in set(_CALLED.findall(text)) for form in (name, name.lower())} - seen:
@@ -157,7 +157,9 @@ class PostgresInspector(Inspector):
             sources = self._rows(_SOURCES, oids=oids) if oids else []
             text = ";".join(source.partition("\n")[2] for (source,) in sources)  # without CREATE FUNCTION
             bodies.append(text)
-        return ";".join(bodies)
+        code = ";".join(bodies)
+        # A function may execute the SQL that it is given.
+        return f"{statement.text};{code}" if statement.runs_code or "execute" in code.lower() else code
 
     def _named(
         self, objects: list[tuple[int, int]], *, may_have_moved: bool = False

@@ -1,6 +1,6 @@
 """Runs SQLX on an engine whose dialect is not BigQuery's, by translating it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -33,8 +33,14 @@ class _Watched:
         return getattr(self._guard.engine, name)
 
     def execute(self, sql: str) -> Stats:
+        return self._send(sql, self._guard.engine.execute)
+
+    def query(self, sql: str) -> list[Row]:
+        return self._send(sql, self._guard.engine.query)
+
+    def _send(self, sql: str, run: Callable[[str], Any]) -> Any:
         with self._guard.engine.session() as connection:
-            return self._guard.send(sql, connection, self._guard.engine.execute)
+            return self._guard.send(sql, connection, run)
 
 
 class TranslatedBackend(Backend[Engine]):
@@ -165,7 +171,7 @@ class TranslatedBackend(Backend[Engine]):
 
     def count(self, query: str) -> int:
         with self._script() as script:
-            return self._engine.query(f"SELECT count(*) AS n FROM ({script.select(query)}) AS found")[0]["n"]
+            return self._watched.query(f"SELECT count(*) AS n FROM ({script.select(query)}) AS found")[0]["n"]
 
 
 def _merge_statements(build: TableBuild, columns: list[str]) -> str:
