@@ -3,11 +3,13 @@
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 import click
 
 from pipelines.assets.selection import command_selection
+from pipelines.cli._artifacts import Artifacts
 from pipelines.cli._options import Wanted
 from pipelines.cli._output import print_json, progress, stdout_to_stderr
 from pipelines.cli._signals import cancelled_by_signals
@@ -24,7 +26,9 @@ def selected(workspace: Workspace, wanted: Wanted, everything: Request) -> Reque
     return command_selection(workspace, *wanted).narrow(everything)
 
 
-def run_selection(request_for: Callable[[Graph], Request], select: Wanted, as_json: bool) -> NoReturn:
+def run_selection(
+    request_for: Callable[[Graph], Request], select: Wanted, artifacts: Path | None, as_json: bool
+) -> NoReturn:
     def run(workspace: Workspace) -> Report:
         request = selected(workspace, select, request_for(workspace.graph))
         deferred = names_for(workspace, request)[0].deferred if workspace.config.defer else frozenset()
@@ -34,7 +38,17 @@ def run_selection(request_for: Callable[[Graph], Request], select: Wanted, as_js
         report.unchanged += sorted(request.assets & deferred)
         return report
 
-    run_and_exit(run, as_json)
+    run_and_exit(with_artifacts(run, artifacts), as_json)
+
+
+def with_artifacts(run: Callable[[Workspace], Report], folder: Path | None) -> Callable[[Workspace], Report]:
+    def run_and_write(workspace: Workspace) -> Report:
+        artifacts = Artifacts(workspace, folder)
+        report = run(workspace)
+        artifacts.write(report)
+        return report
+
+    return run_and_write
 
 
 def run_and_exit(run: Callable[[Workspace], Report], as_json: bool) -> NoReturn:

@@ -1,17 +1,26 @@
 from functools import partial
+from pathlib import Path
 
 import click
 
+from pipelines.cli._artifacts import artifacts_option
 from pipelines.cli._options import Wanted, defer_option, json_option, selection_options
 from pipelines.cli._runs import run_selection
+from pipelines.config.variables import spellings
 from pipelines.core.requests import build_request
 
 
 @click.command("build")
 @selection_options
-@click.option("--full-refresh", is_flag=True, help="Build incremental tables from scratch.")
+@click.option(
+    "--full-refresh",
+    is_flag=True,
+    envvar=spellings("FULL_REFRESH"),
+    help="Build incremental tables from scratch.",
+)
 @defer_option
+@artifacts_option
 @json_option
-def command(select: Wanted, full_refresh: bool, as_json: bool) -> None:
+def command(select: Wanted, full_refresh: bool, artifacts: Path | None, as_json: bool) -> None:
     """Build the selection and run its checks."""
-    run_selection(partial(build_request, full_refresh=full_refresh), select, as_json)
+    run_selection(partial(build_request, full_refresh=full_refresh), select, artifacts, as_json)

@@ -3,6 +3,7 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -12,14 +13,16 @@ from pipelines.branches.names import Owner
 from pipelines.ci.changes import commit_of, deferral_since
 from pipelines.ci.reports import Case, cases, junit_xml, markdown_summary
 from pipelines.ci.schemas import ci_owner, drop_schemas, fresh_names, one_run_at_a_time
+from pipelines.cli._artifacts import Artifacts, artifacts_option
 from pipelines.cli._options import json_option, vars_option
 from pipelines.cli._output import progress
 from pipelines.cli._runs import run_and_exit
 from pipelines.core.cancellation import interruptibly
 from pipelines.core.errors import PipelinesError, UsageError
+from pipelines.core.naming import Names
 from pipelines.core.report import Listener, Report
 from pipelines.core.requests import build_request
-from pipelines.execution.executor import execute
+from pipelines.execution.executor import check_request, execute
 from pipelines.execution.progress import Progress
 from pipelines.workspace import Workspace
 
@@ -63,6 +66,7 @@ class _Signals:
 @click.option("--junit", type=_FILE, help="Where to write JUnit XML. Default: .pipelines/ci/junit.xml")
 @click.option("--summary", type=_FILE, help="Where to write Markdown. Default: .pipelines/ci/summary.md")
 @vars_option
+@artifacts_option
 @json_option
 def command(
     changed_since: str | None,
@@ -70,6 +74,7 @@ def command(
     persist: bool,
     junit: Path | None,
     summary: Path | None,
+    artifacts: Path | None,
     as_json: bool,
 ) -> None:
     """Build and check this branch in schemas of its own, then drop them."""
@@ -85,11 +90,13 @@ def command(
         results = [Case("pipelines", "ci", "", "error", message="The run was stopped before it finished.")]
         with one_run_at_a_time(config, owner, progress), signals.handled():
             try:
-                graph = workspace.graph
+                graph, names = workspace.graph, Names(config, workspace.graph)
+                for_dbt = Artifacts(workspace, artifacts)
                 deferral = deferral_since(workspace, commit, progress) if commit else Deferral()
                 if defer:
                     deferral = deferral_for(workspace, differing_from_production(workspace))
                 request = build_request(graph).without(deferral.deferred)
+                check_request(workspace, replace(request, full_refresh=True))  # its schemas begin empty
                 if request.ids:
                     made = True
                     names = interruptibly(
@@ -99,6 +106,7 @@ def command(
                     with printer.reminding():
                         report = execute(workspace, request, names, printer)
                 results = list(cases(graph, report))
+                for_dbt.write(report, names)
             except _Signalled:
                 pass
             except PipelinesError as error:

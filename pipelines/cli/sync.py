@@ -1,9 +1,11 @@
 from dataclasses import replace
+from pathlib import Path
 
 import click
 
+from pipelines.cli._artifacts import artifacts_option
 from pipelines.cli._options import Wanted, defer_option, json_option, selection_options
-from pipelines.cli._runs import run_and_exit, selected
+from pipelines.cli._runs import run_and_exit, selected, with_artifacts
 from pipelines.core.cancellation import interruptibly
 from pipelines.core.planner import Plan, Planner
 from pipelines.core.report import Report
@@ -17,8 +19,9 @@ from pipelines.workspace import Workspace
 @click.command("sync")
 @selection_options
 @defer_option
+@artifacts_option
 @json_option
-def command(select: Wanted, as_json: bool) -> None:
+def command(select: Wanted, artifacts: Path | None, as_json: bool) -> None:
     """Build only what is out of date, then exit."""
 
     def sync(workspace: Workspace) -> Report:
@@ -36,7 +39,7 @@ def command(select: Wanted, as_json: bool) -> None:
         report.unchanged += [node.id for node in graph.in_order(graph.steps(left))]
         return report
 
-    run_and_exit(sync, as_json)
+    run_and_exit(with_artifacts(sync, artifacts), as_json)
 
 
 def _plan(workspace: Workspace, request: Request) -> Plan:

@@ -8,6 +8,7 @@ from pipelines.core.engine import Engine
 from pipelines.core.footprint import Footprint
 from pipelines.core.graph import Fragment, Graph
 from pipelines.core.lineage import Renderer
+from pipelines.core.requests import Request
 
 if TYPE_CHECKING:
     from pipelines.core.builder import Builder, RunContext
@@ -18,6 +19,10 @@ class LoadedProject(ABC):
 
     name: str
     fragment: Fragment
+    fails_fast = False  # once one of a run's steps has failed, it starts none of this project's
+
+    def check_request(self, request: Request) -> None:  # noqa: B027
+        """Raises UsageError if the environment asks the tool for something that the request will not do."""
 
     @abstractmethod
     def is_current(self) -> bool:

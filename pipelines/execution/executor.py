@@ -33,8 +33,14 @@ def execute(
     return interruptibly(execution._run_phases, execution._cancellation)
 
 
+def check_request(workspace: Workspace, request: Request) -> None:
+    for name in workspace.config.projects:
+        workspace.project(name).check_request(request)
+
+
 def names_for(workspace: Workspace, request: Request) -> tuple[Names, bool]:
     """The names to run with, and whether state may be written under them."""
+    check_request(workspace, request)
     try:
         return workspace.names(create=True), True
     except UsageError:

@@ -44,6 +44,8 @@ class StepPipeline:
         try:
             if not (reason := self.reason_to_run(step)):
                 return True
+            if self._fails_fast(step):
+                return False
             self.outcomes.report_start(step)
             if isinstance(step, Check):
                 return not self._check(builder, step).is_error
@@ -61,6 +63,15 @@ class StepPipeline:
         stop_if_cancelled()  # a cancelled step has not failed
         self.outcomes.fail(step, problem if step.file in problem else f"{step.file}: {problem}")
         return False
+
+    def _fails_fast(self, step: Step) -> bool:
+        """Holds a step back after any failure, if its project asks for that."""
+        report = self.outcomes.report
+        if step.tool == "dbt" and step.project and self._run.workspace.project(step.project).fails_fast:
+            errors = [id_ for id_, ran in list(report.checks.items()) if ran.is_error]
+            if failures := [*report.failed, *errors]:
+                report.held[step.id] = failures[0]
+        return step.id in report.held
 
     def reason_to_run(self, step: Step) -> Reason | None:
         """Asks the planner again, with what the run has changed so far."""

@@ -51,6 +51,8 @@ class Guard:
         self._leeway = leeway
         self._dialect = engine.capabilities.dialect
         self._temporary: set[str] = set()  # made by earlier scripts, on an engine that cannot be asked
+        # Told of each write that is let through, with its table if that is known. It may raise UsageError.
+        self.on_write: Callable[[Statement, Relation | None], None] = lambda statement, table: None
 
     @cached_property
     def scope(self) -> Scope:
@@ -156,7 +158,9 @@ class Guard:
         """On BigQuery, the body of a procedure that the branch made was judged with its CREATE."""
         relation = _relation_of(procedure)
         is_judged = relation and self.scope.is_own(relation) and self.engine.capabilities.runs_sqlx
-        if not (is_judged or (relation and self.scope.is_listed(relation))):
+        if is_judged or self._leeway is Leeway.ANYTHING or (relation and self.scope.is_listed(relation)):
+            self._tell(statement, None)
+        else:
             entry = f'"{self.scope.key_of(relation)}"' if relation else "it"
             self._refuse(statement, "calls a procedure whose writes cannot be seen", f"add {entry} to")
 
@@ -185,6 +189,18 @@ class Guard:
         return self.scope.allows(relation)
 
     def _verify(self, statement: Statement, target: Target | str) -> None:
+        if self._leeway is not Leeway.ANYTHING:
+            self._judge(statement, target)
+        if isinstance(target, str) or target.kind == "OBJECT":
+            self._tell(statement, None if isinstance(target, str) else _relation_of(target))
+
+    def _tell(self, statement: Statement, table: Relation | None) -> None:
+        try:
+            self.on_write(statement, table)
+        except UsageError as error:
+            raise Refused(str(error)) from None
+
+    def _judge(self, statement: Statement, target: Target | str) -> None:
         if isinstance(target, str):
             self._refuse(statement, target, "")
         if self._allows(target) or (target.kind == "EXTENSION" and self._leeway is Leeway.ALL_BUT_MODELS):
@@ -215,9 +231,12 @@ class Guard:
 
     @cached_property
     def _files(self) -> BranchFiles | None:
-        return BranchFiles(self.engine, self.scope.names) if self.engine.files_folder else None
+        has_own = self.engine.files_folder and self._leeway is not Leeway.ANYTHING
+        return BranchFiles(self.engine, self.scope.names) if has_own else None
 
     def _is_listed_file(self, path: str) -> bool:
+        if self._leeway is Leeway.ANYTHING:
+            return True
         path, listed = absolute(path), self.scope.names.config.branch_may_write_files
         return ".." not in path.split("/") and any(f"{path}/".startswith(f"{each}/") for each in listed)
 

@@ -15,6 +15,7 @@ class Leeway(Enum):
     NONE = auto()
     OUTSIDE_THE_GRAPH = auto()  # any schema that holds none of the graph's models or sources
     ALL_BUT_MODELS = auto()  # sources too: all but the tables that production builds, and its state
+    ANYTHING = auto()  # as in production, where a guard only tells of writes
 
 
 class Scope:
@@ -48,6 +49,8 @@ class Scope:
         return self._place(relation) in self._own
 
     def is_listed(self, relation: Relation) -> bool:
+        if self._leeway is Leeway.ANYTHING:
+            return True
         name = relation.name.lower()
         return any({path, (*path, name)} & self._listed for path in self._paths(relation))
 

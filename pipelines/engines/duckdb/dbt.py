@@ -42,9 +42,8 @@ class DuckDBDbt(TransactionalBackend):
 
     def build(self, node: Node, attempt: Attempt) -> Built:
         with self._turn:
-            if self.engine.settings.is_attached(
-                node.relation.database
-            ):  # as dbt would, on its own connection
+            # Our transaction could not write there, so dbt uses its own connection.
+            if self.engine.settings.is_attached(node.relation.database):
                 return DbtBackend.build(self, node, attempt)
             return super().build(node, attempt)
 

@@ -94,5 +94,6 @@ class Profile:
         name = source["meta"]["plugin"]
         if name not in self._plugins:
             raise EngineError(f"Engine '{self._engine}' has no plugin '{name}'. Add it to its `plugins`.")
+        # A plugin opens its relative paths itself, so they begin at the working directory.
         with self._errors(f"cannot load {source['name']} with '{name}'"), _WORKING_DIRECTORY, chdir(folder):
             return self._plugins[name].load(SourceConfig(**source))

@@ -7,10 +7,13 @@ from typing import Any, ClassVar, NamedTuple
 from pipelines.config.registry import engine_spec, engine_types, migrations
 from pipelines.core.builder import Attempt, Built, RunContext
 from pipelines.core.graph import Check, Node, Refresh
+from pipelines.core.naming import Names
 from pipelines.core.settings import EngineSettings
+from pipelines.core.workspace import WorkspaceView
 from pipelines.tools.dbt.code_hashes import Props
 from pipelines.tools.dbt.internals.invocation import AdapterOverrides
 from pipelines.tools.dbt.internals.runner import RunResult
+from pipelines.tools.dbt.project import DbtProject
 from pipelines.tools.dbt.session import DbtSession
 
 # Without a full refresh, dbt keeps the old definition of these. They hold no history, so one is safe.
@@ -129,6 +132,12 @@ class DbtBackend:
 
 def backend_for(engine_type: str) -> type[DbtBackend]:
     return engine_spec(engine_type).dbt() or DbtBackend
+
+
+def session_outside_a_run(workspace: WorkspaceView, project: DbtProject, names: Names) -> DbtSession:
+    """For its manifest, which has these names."""
+    overrides = backend_for(project.settings.connection.type).adapter_overrides
+    return DbtSession(RunContext(workspace, names, "", lambda line: None), project, overrides)
 
 
 def kind_of(materialized: str, connection: EngineSettings) -> Kind:

@@ -3,7 +3,7 @@
 import os
 import pickle
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -13,31 +13,29 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock
 
 from pipelines.config.registry import engine_types
+from pipelines.config.variables import spellings
 from pipelines.core.builder import Builder, RunContext
 from pipelines.core.config import Config
-from pipelines.core.errors import UsageError
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.footprint import WORKING_DIRECTORY, Footprint
 from pipelines.core.graph import Fragment, Relation, make_key
 from pipelines.core.lineage import Renderer
 from pipelines.core.naming import Names
+from pipelines.core.requests import Request
 from pipelines.core.secrets import has_secret
 from pipelines.core.workspace import LoadedProject
 from pipelines.files import files_digest, files_stamp, write_atomically
 from pipelines.tools.dbt.settings import DbtSettings
+from pipelines.tools.dbt.variables import refuse_variables
 
 if TYPE_CHECKING:
     from pipelines.tools.dbt.internals.invocation import Manifest
     from pipelines.tools.dbt.internals.runner import NodeRunner
 
 
-def _flag_variables(*flags: str) -> list[str]:
-    return [prefix + flag for prefix in ("DBT_", "DBT_ENGINE_") for flag in flags]
-
-
-_CHANGE_THE_GRAPH = _flag_variables("WARN_ERROR", "WARN_ERROR_OPTIONS")
-_LEAVE_OUT_ROWS = _flag_variables("EMPTY", "SAMPLE")
-_OFF = ("", "0", "f", "false", "n", "no", "off")
+_READ_WHEN_PARSING = [
+    name for flag in ("WARN_ERROR", "WARN_ERROR_OPTIONS", "FAIL_FAST") for name in spellings(flag)
+]
 
 
 @dataclass(frozen=True)
@@ -52,6 +50,7 @@ class _Parsed:
     manifest: bytes
     reads_secret: bool
     keeps_turn: bool  # it has on-run-start hooks or Python models, during which dbt cannot step aside
+    fails_fast: bool = False
 
 
 @cache
@@ -100,12 +99,6 @@ class DbtProject(LoadedProject):
     def __init__(self, config: Config, name: str) -> None:
         self.name = name
         self.settings = settings_for(config, name)
-        for variable in _LEAVE_OUT_ROWS:
-            if os.environ.get(variable, "").strip().lower() not in _OFF:
-                raise UsageError(
-                    f"{self.settings.folder}: {variable} is set, so tables would lack rows and still "
-                    "count as up to date. Unset it."
-                )
         self._config = config
         self._stamp: object = None
         self._cache_file = self.settings.work_dir / "parsed.pickle"
@@ -116,6 +109,11 @@ class DbtProject(LoadedProject):
         self.reads_secret = self._parsed.reads_secret  # so nothing that it renders is written to a file
         # Loading a manifest takes seconds, so the runner is kept, with the names that it was made for.
         self.last_runner: tuple[Names, NodeRunner] | None = None
+        self.fails_fast = self._parsed.fails_fast
+        self.results: list[list[Any]] | None = None  # if set, it gets the results of each dbt invocation
+
+    def check_request(self, request: Request) -> None:
+        refuse_variables(self.settings, request)
 
     def is_current(self) -> bool:
         return self._stamp == self._take_stamp(self._parsed.folders)
@@ -199,7 +197,7 @@ class DbtProject(LoadedProject):
             reader = ManifestReader(self._config, self.name, manifest_json(manifest), inputs)
             read = {*inputs.environment_variables, *reader.environment_variables}
             reads_secret = has_secret([*map(os.environ.get, read), str(self.settings.vars or "")])
-            variables, encoded = _variables({*read, *_CHANGE_THE_GRAPH}), encode_manifest(manifest)
+            variables, encoded = _variables({*read, *_READ_WHEN_PARSING}), encode_manifest(manifest)
             keeps_turn = any(
                 "on-run-start" in node.tags or getattr(node, "language", "") == "python"
                 for node in manifest.nodes.values()
@@ -207,6 +205,7 @@ class DbtProject(LoadedProject):
             parsed = _Parsed(
                 folders, digest, variables, reader.fragment, reader.keys, encoded, reads_secret, keeps_turn
             )
+            parsed = replace(parsed, fails_fast=invocation.flags.FAIL_FAST)
             # A macro may have put the secret into the manifest in any form.
             if not reads_secret:
                 write_atomically(self._cache_file, pickle.dumps(parsed))

@@ -43,6 +43,7 @@ class DbtSession:
     def __init__(self, run: RunContext, project: DbtProject, overrides: AdapterOverrides) -> None:
         self.engine = run.workspace.engine(run.workspace.config.projects[project.name].engine)
         self.runner = _runner(project, run.names, self.engine, overrides)
+        self.runner.results = project.results
 
     def config(self, node: Node) -> Any:
         """The model's dbt config, with `.get(name)`."""

@@ -5,8 +5,10 @@ from datetime import UTC, datetime
 import pytest
 import yaml
 
+from pipelines.core.errors import UsageError
 from tests.support.checked import Mart, dbt_model
 from tests.support.samples import ORDERS, TABLE, column_tests, names, shop
+from tests.support.shop import command
 
 WARNS = {
     "orders": TABLE + "select null::int as id from " + ORDERS,
@@ -29,14 +31,48 @@ def test_warn_error_in_the_environment_applies_to_a_cached_project(project, monk
     project.cli("sync")
 
 
-@pytest.mark.parametrize(("variable", "value"), [("DBT_EMPTY", "true"), ("DBT_ENGINE_SAMPLE", "3 days")])
-def test_a_partial_build_is_refused(project, variable, value):
+def test_a_variable_that_a_run_cannot_obey_is_refused(project, monkeypatch):
     shop(project, {"orders": TABLE + "select * from " + ORDERS})
-    assert project.workspace.graph  # so that the command finds the project cached
-    project.close()
-    assert variable in project.cli("sync", status=2, **{variable: value}).stderr
+    for variable, value in {
+        "DBT_EMPTY": "true",
+        "DBT_ENGINE_SAMPLE": "3 days",
+        "DBT_EVENT_TIME_START": "2024-01-01",
+        "DBT_FULL_REFRESH": "1",
+        "DBT_DEFER": "yes",
+        "DBT_TARGET": "prod",
+    }.items():
+        assert project.workspace.graph  # so that the command finds the project cached
+        with monkeypatch.context() as patched, pytest.raises(UsageError, match=variable):
+            patched.setenv(variable, value)
+            command(project, "sync")
+    monkeypatch.setenv("DBT_EMPTY", "false")
+    monkeypatch.setenv("DBT_TARGET", "dev")
     assert names(project.sync().built) == ["orders"]
     assert project.sql("db", "select count(*) as n from orders") == [{"n": 2}]
+    monkeypatch.setenv("DBT_STORE_FAILURES", "perhaps")
+    with pytest.raises(UsageError, match=r"DBT_ variables.*store-failures"):
+        command(project, "build", "--select", "orders")
+
+
+def test_build_takes_full_refresh_from_the_environment(project, monkeypatch):
+    shop(project, {"log": "{{ config(materialized='incremental') }} from " + ORDERS}).build()
+    project.build()
+    monkeypatch.setenv("DBT_FULL_REFRESH", "true")
+    assert command(project, "build").exit_code == 0
+    assert len(project.sql("db", "from log")) == 2
+
+
+def test_fail_fast_and_version_check_are_obeyed(project):
+    settings = "name: shop\nprofile: unused\nrequire-dbt-version: <1.0.0\n"
+    flags = {"shop/dbt_project.yml": settings + "flags: {fail_fast: true, version_check: false}"}
+    report = shop(project, {"a": "select nothing", "b": "select neither"}, **flags).build()
+    assert (len(report.failed), list(report.held.values())) == (1, list(report.failed))
+
+
+def test_catalogs_yml_reaches_the_adapter(project):
+    catalogs = "catalogs: [{name: lake, write_integrations: [{name: rest, catalog_type: no_such_type}]}]"
+    with pytest.raises(UsageError, match=r"(?s)catalogs\.yml.*no_such_type"):
+        shop(project, {"a": "select 1"}, **{"shop/catalogs.yml": catalogs}).build()
 
 
 def test_what_macros_keep_in_graph_and_vars_lasts_for_one_run(project):
@@ -69,6 +105,12 @@ def test_unquoted_names_are_folded_as_the_engine_folds_them(project, postgres):
     mart.sql("insert into raw.orders values (3, 30)")
     assert names(project.sync().built) == ["Sales"]
     assert mart.ids("sales") == [1, 2, 3]
+
+
+def test_names_that_differ_in_the_case_of_an_accent_are_two_tables(project):
+    models = {name: f"{{{{ config(alias='{alias}') }}}} select '{name}' as n" for name, alias in ("aÉ", "bé")}
+    assert shop(project, models).sync().ok
+    assert project.sql("db", 'from "É" union all from "é"') == [{"n": "a"}, {"n": "b"}]
 
 
 def freshness_source(**config):

@@ -9,10 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from click import ClickException
 from dbt.adapters.factory import FACTORY, get_adapter_package_names
+from dbt.cli.exceptions import DbtUsageException
 from dbt.cli.flags import Flags
 from dbt.cli.types import Command
 from dbt.clients.jinja import get_rendered
+from dbt.config.catalogs import get_active_write_integration, load_catalogs
 from dbt.config.profile import Profile
 from dbt.config.project import load_raw_project
 from dbt.config.runtime import RuntimeConfig, load_project
@@ -33,7 +36,7 @@ from dbt_common.context import InvocationContext, reliably_get_invocation_var
 from dbt_common.events.base_types import BaseEvent, EventLevel
 from dbt_common.events.contextvars import task_contextvars
 from dbt_common.events.event_manager import EventManager
-from dbt_common.events.event_manager_client import ctx_set_event_manager
+from dbt_common.events.event_manager_client import ctx_set_event_manager, get_event_manager
 from dbt_common.exceptions import DbtBaseException
 from dbt_common.invocation import reset_invocation_id
 
@@ -123,6 +126,13 @@ def _project_errors(settings: DbtSettings, file: str = "") -> Iterator[None]:
         raise UsageError(f"{settings.folder / file}: {message}") from None
 
 
+def profile_of(settings: DbtSettings, threads: int | None = None) -> Profile:
+    target = settings.connection.dbt_profile(settings.schema)
+    own_threads = target.pop("threads", settings.connection.threads)
+    credentials = Profile._credentials_from_profile(target, "pipelines", settings.target)
+    return Profile.from_credentials(credentials, threads or own_threads, "pipelines", settings.target)
+
+
 class Invocation:
     """One project's flags, config and adapter. dbt sees them only within `active`."""
 
@@ -145,15 +155,18 @@ class Invocation:
         with self._own_globals(), _project_errors(settings):
             self.flags = self._flags(command)
             set_flags(self.flags)
-            target = settings.connection.dbt_profile(settings.schema)
-            threads = target.pop("threads", settings.connection.threads)
-            credentials = Profile._credentials_from_profile(target, "pipelines", settings.target)
-            profile = Profile.from_credentials(credentials, threads, "pipelines", settings.target)
+            profile = profile_of(settings)
             self.project = load_project(
-                str(settings.folder), True, profile, settings.vars, require_vars=command is not Command.DEPS
+                str(settings.folder),
+                self.flags.VERSION_CHECK,
+                profile,
+                settings.vars,
+                require_vars=command is not Command.DEPS,
             )
             set_up_plugin_manager(project_name=self.project.project_name)
             self.config = RuntimeConfig.from_parts(self.project, profile, self.flags)
+            catalogs = load_catalogs(str(settings.folder), self.project.project_name, settings.vars)
+            self.catalogs = list(map(get_active_write_integration, catalogs))
 
     def _flags(self, command: Command) -> Flags:
         settings = self.settings
@@ -169,7 +182,22 @@ class Invocation:
         }
         if command is Command.BUILD:
             arguments["target_path"] = str(settings.work_dir)
-        flags = Flags.from_dict(command, arguments)
+        try:
+            flags = Flags.from_dict(command, arguments)
+        except (ClickException, DbtUsageException) as error:
+            message = error.format_message() if isinstance(error, ClickException) else error
+            raise UsageError(f"dbt refuses one of the DBT_ variables that are set: {message}") from None
+        # Only the executor says which rows are built, and which tables are read.
+        for name in (
+            "empty",
+            "sample",
+            "event_time_start",
+            "event_time_end",
+            "defer",
+            "state",
+            "defer_state",
+        ):
+            set_flag(flags, name, None)
         set_flag(flags, "vars", settings.vars)
         set_flag(flags, "single_threaded", True)  # the executor has the threads
         return flags
@@ -190,6 +218,8 @@ class Invocation:
     def active(self, log: Callable[[str], None] | None = None) -> Iterator[None]:
         """Points dbt's globals at this project, with a new invocation id, and puts them back afterwards."""
         with self._own_globals(log), task_contextvars(project_root=self.config.project_root):
+            handles_all = self.flags.require_all_warnings_handled_by_warn_error
+            get_event_manager().require_warn_or_error_handling = handles_all
             adapter_type = self.config.credentials.type
             if not self.adapter:
                 stock: Any = FACTORY.get_adapter_class_by_name(adapter_type)
@@ -197,6 +227,9 @@ class Invocation:
                     stock = type(stock)(stock.__name__, (mixin, stock), {})
                 self.adapter = stock(self.config, get_mp_context())
                 self.adapter.set_macro_context_generator(generate_runtime_macro_context)
+                for catalog in self.catalogs:
+                    with _project_errors(self.settings, "catalogs.yml"):
+                        self.adapter.add_catalog_integration(catalog)
             FACTORY.adapters[adapter_type] = self.adapter
             try:
                 yield

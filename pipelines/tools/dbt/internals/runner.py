@@ -117,6 +117,7 @@ class NodeRunner:
         self.invocation = invocation
         self._context = Context()
         self._task: Any = None
+        self.results: list[list[RunResult]] | None = None  # if set, it gets those of each session
         with invocation.active():
             self.manifest = manifest = decode_manifest(encoded)
             self.adapter = invocation.adapter
@@ -211,6 +212,8 @@ class NodeRunner:
             set_selected_resources(set(unique_ids))  # for macros that ask what else this run builds
             self._context = copy_context()
             self._task = _Task(invocation.flags, invocation.config, manifest)
+            if self.results is not None:
+                self.results.append(self._task.node_results)
             with ExitStack() as starting:
                 with aside():
                     starting.enter_context(engine.session())
