@@ -82,6 +82,13 @@ def branch_names(workspace: WorkspaceView, owner: Owner, *, create: bool) -> Nam
         wanted = {
             each: _production_schema(config, each) for each in written - {state} if each.engine == engine
         }
+        # The copy of a schema that is written without quotes must have a name that the engine does not fold.
+        for node in (node for node in graph.nodes.values() if node.engine == engine and not node.external):
+            if "schema" in node.unquoted:
+                table = Names(config, graph).production(node.key)
+                wanted[SchemaId(engine, node.relation.schema, node.relation.database)] = Schema(
+                    table.schema, table.database
+                )
         if create and engine in in_use:
             holding = ownership.take(owner, wanted.values(), origin)
         else:

@@ -1,6 +1,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -51,6 +52,9 @@ def command(ctx: click.Context, project: str | None, arguments: tuple[str, ...])
         click.echo(ctx.get_help())
         return
     words = [argument.split("=")[0] for argument in arguments]
+    if not {"--version", "-V", "-v"}.isdisjoint(words):  # dbt would look online for a newer one
+        click.echo(f"dbt-core {version('dbt-core')}")
+        return
     for word, remedy in _REFUSED_OPTIONS.items():
         if word in words:
             raise UsageError(f"`pipelines dbt` takes no {word}. {remedy}.")

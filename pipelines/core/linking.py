@@ -89,10 +89,10 @@ def _on_engine(config: Config, node: Node) -> Node:
 def _merge(config: Config, declared: Iterable[Node]) -> dict[str, Node]:
     """One node per key: its writer's if it has one, or else the first that declares it."""
     by_key: dict[str, Node] = {}
-    by_table: dict[tuple[str, Relation], Node] = {}
+    by_table: dict[tuple[str, Relation], list[Node]] = defaultdict(list)
     for node in declared:
         table = _stored_name(config, node)
-        for other in (by_key.setdefault(node.key, node), by_table.setdefault((node.engine, table), node)):
+        for other in (by_key.setdefault(node.key, node), *by_table[node.engine, table]):
             if other is node:
                 continue
             both = f"{other.file} and {node.file}"
@@ -102,16 +102,18 @@ def _merge(config: Config, declared: Iterable[Node]) -> dict[str, Node]:
                     f"{node.key} has two writers: {both}.{why * (other.key != node.key)} "
                     "Rename one, or give it another schema."
                 )
-            if other.key != node.key:
+            # Two sources may spell one table differently. Each is watched, and nothing has to link them.
+            if other.key != node.key and not all(each.external and each.tool for each in (node, other)):
                 raise UsageError(
                     f"{both} name one table in two ways.{why} Use one spelling in both, or rename one."
                 )
+        by_table[node.engine, table].append(node)
         if not node.external:
-            by_key[node.key] = by_table[node.engine, table] = node
+            by_key[node.key] = node
     for node in by_key.values():
         for suffix in _DBT_SUFFIXES if node.tool == "dbt" and not node.external else ():
-            other = by_table.get((node.engine, _stored_name(config, node, suffix)), node)
-            if other is not node:
+            named = by_table.get((node.engine, _stored_name(config, node, suffix)), ())
+            for other in (each for each in named if each.key != node.key):
                 raise UsageError(
                     f"{other.file}: dbt drops a table named like {other.key} whenever it builds "
                     f"{node.file}. Rename one of them."

@@ -179,5 +179,6 @@ def test_help_and_housekeeping_need_no_graph(project):
     project.write({"pipelines.toml": '[engines.db]\ntype = "duckdb"' + DBT, **files})
     assert "--project" in dbt(project) and "--full-refresh" in dbt(project, "run", "--help")
     assert "No such option" in dbt(project, "run", "--no-such-option", status=2)
+    assert dbt(project, "--version").startswith("dbt-core 1.")
     dbt(project, "clean")
     assert not (project.root / "shop/target").exists()

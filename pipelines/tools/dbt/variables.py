@@ -7,14 +7,14 @@ from pipelines.core.errors import UsageError
 from pipelines.core.requests import Request
 from pipelines.tools.dbt.settings import DbtSettings
 
-_LACKS_ROWS = "tables would lack rows and still count as up to date. Use it with `pipelines dbt build`"
+_LACKS_ROWS = "tables would lack rows and count as up to date. Unset it, or use `pipelines dbt build`"
 # By flag: what would go wrong in a build, and what to do instead.
 _NOT_FOR_BUILDS = {
     **dict.fromkeys(("EMPTY", "SAMPLE", "EVENT_TIME_START", "EVENT_TIME_END"), _LACKS_ROWS),
-    "FULL_REFRESH": "every run would discard the history of incrementals. Use it with `pipelines build`",
+    "FULL_REFRESH": "every run would discard the history of incrementals. Unset it, or use `pipelines build`",
 }
 _NOT_FOR_ANY_RUN = dict.fromkeys(
-    ("DEFER", "DEFER_TO_STATE"), "dbt would read other tables than the graph's. Pass --defer"
+    ("DEFER", "DEFER_TO_STATE"), "dbt would read other tables than the graph's. Unset it, and pass --defer"
 )
 
 
@@ -25,7 +25,7 @@ def refuse_variables(settings: DbtSettings, request: Request) -> None:
         refused.pop("FULL_REFRESH", None)
     for flag, why in refused.items():
         if variable := variable_that_sets(flag):
-            raise UsageError(f"{settings.folder}: {variable} is set, so {why}, or unset it.")
+            raise UsageError(f"{settings.folder}: {variable} is set, so {why}.")
     if variable := variable_that_sets("TARGET"):
         refuse_other_target(settings, os.environ[variable], variable)
 

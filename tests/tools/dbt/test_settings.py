@@ -89,14 +89,16 @@ def test_what_macros_keep_in_graph_and_vars_lasts_for_one_run(project):
         assert project.sql("db", "from counts") == [{"lengths": [1, 1, 1]}]
 
 
-def test_unquoted_names_are_folded_as_the_engine_folds_them(project, postgres):
+def test_unquoted_names_are_folded_as_the_engine_folds_them(project, postgres, git):
     sources = "sources: [{name: RAW, quoting: {schema: false, identifier: false}, tables: [{name: ORDERS}]}]"
     mart = Mart(project, postgres).dbt(
         {
-            "dbt_project.yml": "name: shop\nprofile: unused\nquoting: {identifier: false}\n",
-            "models/sources.yml": sources,
+            "dbt_project.yml": "name: shop\nprofile: unused\nquoting: {schema: false, identifier: false}\n",
+            "models/upper.yml": sources,  # beside raw.orders, which is the same table
             "models/Sales.sql": dbt_model(
-                "select * from {{ source('RAW', 'ORDERS') }}", materialized="table"
+                "select * from {{ source('RAW', 'ORDERS') }} union select * from " + ORDERS,
+                materialized="table",
+                schema="EU",
             ),
         }
     )
@@ -104,7 +106,12 @@ def test_unquoted_names_are_folded_as_the_engine_folds_them(project, postgres):
     assert not project.sync().built
     mart.sql("insert into raw.orders values (3, 30)")
     assert names(project.sync().built) == ["Sales"]
-    assert mart.ids("sales") == [1, 2, 3]
+    assert mart.sql("select count(*) from mart_eu.sales") == [(3,)]
+    project.env = None
+    git("switch", "--create", "idea")
+    assert names(project.sync().built) == ["Sales"]
+    assert not project.sync().built
+    assert mart.sql("select count(*) from idea_mart_eu.sales") == [(3,)]
 
 
 def test_names_that_differ_in_the_case_of_an_accent_are_two_tables(project):

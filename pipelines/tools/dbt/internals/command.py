@@ -45,6 +45,7 @@ from pipelines.tools.dbt.settings import DbtSettings
 
 _stock_execute = BaseRunner.compile_and_execute
 _stock_register = FACTORY.register_adapter
+# For a -V among other short options, as in -qV.
 _NO_UPDATE_CHECK = {(params, "get_version_information"): lambda: f"dbt-core {version('dbt-core')}"}
 
 
@@ -64,7 +65,7 @@ class DbtCommand:
         """`scratch` is a folder with no profiles.yml. `--help` and bad usage raise click's errors."""
         scratch.mkdir(parents=True, exist_ok=True)
         self._arguments = list(arguments)
-        if {"-h", "--help", "--version", "-V", "-v"}.isdisjoint(arguments):
+        if {"-h", "--help"}.isdisjoint(arguments):
             self._arguments += ["--project-dir", str(folder), "--profiles-dir", str(scratch)]
         try:
             with no_project(), swapped_in({**_NO_UPDATE_CHECK}):
