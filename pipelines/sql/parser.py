@@ -25,6 +25,12 @@ def parse(script: str, dialect: str) -> tuple[Statement, ...]:
     return (_cached if len(script) <= _LONGEST_CACHED else _parse)(script, dialect)
 
 
+def parse_tokens(tokens: Sequence[Token], dialect: str) -> Statement:
+    """What one statement changes. The result has no text."""
+    _read(statement := Statement("", tokens[0].start, 0), tokens, dialect, is_cut_short=False)
+    return statement
+
+
 def _parse(script: str, dialect: str) -> tuple[Statement, ...]:
     tokens, is_cut_short = _leading_tokens(script, dialect)
     found = _statements(script, dialect, tokens, is_cut_short)

@@ -52,7 +52,8 @@ class QueryGrammar:
         self.rules[first.word](first.depth)
 
     def target(self, action: Action = Action.CHANGE, kind: str = "OBJECT") -> None:
-        self.found.targets.append(Target(self.reader.name(), kind, action))
+        token = self.reader.peek()
+        self.found.targets.append(Target(self.reader.name(), kind, action, token))
 
     def targets(self, action: Action = Action.CHANGE, kind: str = "OBJECT") -> None:
         """A list of names, each of which may have columns or arguments after it."""

@@ -33,6 +33,8 @@ class Scope:
             if each.engine == engine
         ]
         own += [table for key, table in names.redirected.items() if names.graph.nodes[key].engine == engine]
+        # A hook may name a schema after the branch's, as in `{{ target.schema }}_audit`.
+        self._stems = {f"{name}_".lower(): f"{each.schema}_".lower() for each, name in names.schemas.items()}
         self._own = set(map(self._place, own))
         entries = (entry.lower().split("/") for entry in config.branch_may_write)
         self._listed = {
@@ -64,7 +66,9 @@ class Scope:
     def key_of(self, relation: Relation) -> str:
         """The entry of `branch_may_write` that would allow it."""
         database = relation.database if self._place(relation)[0] else None
-        return "/".join(filter(None, (self._engine, database, relation.schema, relation.name)))
+        return "/".join(
+            filter(None, (self._engine, database, self._in_production(relation.schema), relation.name))
+        )
 
     def _is_in_leeway(self, relation: Relation) -> bool:
         place, name = self._place(relation), relation.name.lower()
@@ -81,8 +85,16 @@ class Scope:
         return None if database == self._default else database, relation.schema.lower()
 
     def _paths(self, relation: Relation) -> list[tuple[str, ...]]:
-        database, schema = self._place(relation)
-        return [(database, schema)] if database else [(schema,), (self._default, schema)]
+        database, written = self._place(relation)
+        prefixes = [(database,)] if database else [(), (self._default,)]
+        return [
+            (*prefix, schema) for prefix in prefixes for schema in (written, self._in_production(written))
+        ]
+
+    def _in_production(self, schema: str) -> str:
+        """The name that a hook would give this schema in production."""
+        stem = next((stem for stem in self._stems if schema.lower().startswith(stem)), None)
+        return self._stems[stem] + schema[len(stem) :] if stem else schema
 
     @cached_property
     def _built_schemas(self) -> set[Place]:

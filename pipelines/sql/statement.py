@@ -24,6 +24,7 @@ class Target(NamedTuple):
     parts: tuple[str, ...]  # its name as written, without quotes
     kind: str = "OBJECT"  # anything that lives in a schema; or else "SCHEMA" or "EXTENSION"
     action: Action = Action.CHANGE
+    token: Token | None = None  # its name, where the statement gives that as it is
 
     def __str__(self) -> str:
         return ".".join(self.parts)

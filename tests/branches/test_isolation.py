@@ -49,7 +49,9 @@ POSTGRES_STATE = """
 
 def open_site(folder, engine, set_up=""):
     """Production is built, and so is the branch `b`."""
-    toml = 'branch_may_write = ["db/audit", "db/other/open", "./shared"]\n' + engines_toml(db=engine)
+    toml = 'branch_may_write = ["db/audit", "db/other/open", "db/mart_meta", "./shared"]\n' + engines_toml(
+        db=engine
+    )
     site = Project(folder).write(
         {**FILES, "pipelines.toml": toml + '[projects.shop]\npath = "dbt"\nschema = "mart"'}
     )
@@ -161,6 +163,8 @@ def test_ordinary_hooks_run_on_postgres(pg):
         "drop index if exists by_id; create index by_id on {{ this }} (id)",
         "drop table if exists scratch; create temp table scratch as select mart.rate() + 1 as id",
         "insert into {{ this }} select id from scratch; delete from scratch; drop table scratch",
+        "create schema if not exists {{ target.schema }}_meta",
+        "create table if not exists {{ target.schema }}_meta.runs (id int)",
         "create extension if not exists plpgsql; create schema if not exists raw",
         "do $$ begin create temp table t (id serial); drop table t; "
         "grant insert on {{ this }} to pg_monitor; end $$",

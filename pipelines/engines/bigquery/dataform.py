@@ -300,7 +300,7 @@ def _can_be_split(build: TableBuild) -> bool:
             if not names or later & set(re.findall(r"\w+", names[1].upper())):
                 return False
         elif words[0] == "CREATE" and {"TEMP", "TEMPORARY"} & set(words[:4]):
-            _, name = target_of(statement)
+            name = target_of(statement)
             if not name or name.parts[-1].upper() in later:
                 return False
     return not later & {"COMMIT", "ROLLBACK", "END"} or not re.search(

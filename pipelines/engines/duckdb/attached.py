@@ -27,7 +27,7 @@ class AttachedWrites:
 
     def takes(self, statement: str, tokens: Sequence[Token]) -> bool:
         """Whether the statement has been dealt with, and must stay out of the build's transaction."""
-        verb, target = tokens[0].word, target_of(list(tokens[:12]))[1]
+        verb, target = tokens[0].word, target_of(list(tokens[:12]), "duckdb")
         parts = [part.lower() for part in target.parts] if target else []
         if verb == "ATTACH" and (path := next((token for token in tokens if token.kind == "string"), None)):
             self._attaches.append(f"ATTACH IF NOT EXISTS {statement[path.start :]}")

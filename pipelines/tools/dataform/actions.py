@@ -136,8 +136,8 @@ class Actions:
         scripts = (script for each in self.by_id.values() if not each.disabled for script in each.operations)
         for script in scripts:
             for statement in statements(script) if "FUNCTION" in script.upper() else ():
-                words, name = target_of(statement)
-                if statement[0].word == "CREATE" and "FUNCTION" in words and name and name.parts[1:]:
+                words, name = [token.word for token in statement[:5]], target_of(statement)
+                if words[0] == "CREATE" and "FUNCTION" in words and name and name.parts[1:]:
                     key = self.key(relation_of(name.parts[-3:]))
                     found[key].add(script[statement[0].start : statement[-1].end])
         return found

@@ -68,7 +68,7 @@ def _defined_by(statement: Statement) -> set[str]:
         return {word for before, word in pairwise(names) if before in ("DECLARE", ",")}
     if words[0] == "SET":
         return set(takewhile(lambda word: word != "=", words[1:])) - {"(", ",", ")"}
-    name = target_of(statement)[1]
+    name = target_of(statement)
     return {name.word} if name and len(name.parts) == 1 else set()
 
 
