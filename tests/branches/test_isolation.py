@@ -160,7 +160,7 @@ def test_ordinary_hooks_run_on_postgres(pg):
         "grant usage on schema {{ this.schema }} to pg_monitor; grant select on {{ this }} to pg_monitor",
         "alter default privileges in schema {{ this.schema }} grant select on tables to pg_monitor",
         "analyze {{ this }}; analyze {{ source('raw', 'events') }}; set work_mem = '8MB'",
-        "drop index if exists by_id; create index by_id on {{ this }} (id)",
+        "drop index if exists by_id; create index by_id on {{ this }} (id desc)",
         "drop table if exists scratch; create temp table scratch as select mart.rate() + 1 as id",
         "insert into {{ this }} select id from scratch; delete from scratch; drop table scratch",
         "create schema if not exists {{ target.schema }}_meta",
@@ -171,7 +171,7 @@ def test_ordinary_hooks_run_on_postgres(pg):
         "call mart.run('insert into {{ this }} values (3)')",
         "insert into audit.log (note) values ('built'); insert into other.open values (1)",
         {"sql": "vacuum analyze {{ this }}", "transaction": False},
-        {"sql": "create index concurrently by_id_too on {{ this }} (id)", "transaction": False},
+        {"sql": "create index concurrently by_id_too on {{ this }} ((id + 1))", "transaction": False},
     ]
     for _ in range(2):  # the second build replaces a table
         assert build(pg, post_hook=hooks, indexes=[{"columns": ["id"]}]) is None
@@ -210,6 +210,16 @@ def test_ci_leaves_a_queue_to_production(pg):
     assert 'add "db/raw/events" to branch_may_write' in build(pg, post_hook=hook)
     done = command(pg, "ci")
     assert (done.exit_code, "branch_may_write" in done.output, ids(pg, "raw.events")) == (1, True, [1, 2, 3])
+
+
+def test_a_feeder_does_not_write_a_servers_stream(pg, project):
+    stream = '[streams."db/raw/flights"]\nfeeder = "pipelines.example.replay"\n'
+    engines = (pg.root / "pipelines.toml").read_text().partition("[projects")[0]
+    transfer = '[transfers."db/copies/flights"]\nfrom = "db/raw/flights"\n'
+    project.write({"pipelines.toml": engines + stream + transfer})
+    with pytest.raises(Refused, match='add "db/raw/flights" to branch_may_write'):
+        project.sync()
+    assert "flights" not in pg.workspace.engine("db").tables("raw")
 
 
 def test_sql_on_a_server_writes_only_to_the_branch(pg, monkeypatch):

@@ -102,7 +102,8 @@ class _Adapter(UncachedRelations):
 
     def store_relation(self, *arguments: Any, **options: Any) -> None:
         """A plugin would publish an external model to production's catalog or system."""
-        if not hasattr(self, "branch_guard"):
+        guard = getattr(self, "branch_guard", None)
+        if not (guard and guard.scope.names.schemas):
             super().store_relation(*arguments, **options)  # type: ignore[misc]
 
     def submit_python_job(self, parsed_model: dict[str, Any], compiled_code: str) -> Any:

@@ -113,6 +113,33 @@ def test_a_branch_is_idle_without_a_job_too(shop, proxy, monkeypatch):
     assert_idle(shop, proxy)
 
 
+def test_a_branch_cannot_write_through_the_adapters_api(shop, monkeypatch):
+    monkeypatch.setenv("PIPELINES_BRANCH", "feat/x")
+    shop.env, source = None, "source('raw', 'orders')"
+    calls = {
+        "drop_relation": source,
+        "drop_schema": source,
+        "create_schema": source,
+        "copy_table": f"this, {source}, 'table'",
+        "update_table_description": "this.database, 'raw', 'orders', 'changed'",
+        "grant_access_to": "this, 'view', none, {'project': this.database, 'dataset': 'raw'}",
+    }
+    models = {
+        f"shop/models/{name}.sql": f"{{% do adapter.{name}({given}) if execute else none %}}"
+        f"select 1 from {{{{ {source} }}}}"
+        for name, given in calls.items()
+    }
+    models["shop/models/schema.yml"] = "sources: [{name: raw, tables: [{name: orders}]}]"
+    models["shop/models/remote.py"] = (
+        "def model(dbt, session):\n    dbt.config(materialized='table')\n    return 1\n"
+    )
+    failed = shop.write({**models, "shop/dbt_project.yml": DBT["shop/dbt_project.yml"]}).build().failed
+    for name in calls:
+        assert f'because "adapter.{name}(raw' in failed[f"cloud/main/{name}"]
+    assert 'add "cloud/main/remote" to branch_may_write' in failed["cloud/main/remote"]
+    assert shop.sql("cloud", "SELECT id FROM raw.orders") == [{"id": 1}]
+
+
 def test_an_append_whose_outcome_was_lost_is_not_repeated(shop, proxy):
     shop.write(SQLX).sync()
     stream(shop, id=2)

@@ -37,6 +37,19 @@ def test_a_branch_builds_beside_production_and_cannot_write_to_it(team, monkeypa
     assert (team.rows("raw.events", "id"), team.rows("mine_out.t")) == ([(1,)], [(22,)])
 
 
+@on("postgres")
+def test_an_operation_cannot_write_through_a_view(team, monkeypatch):
+    team.events((1, 1, 10))
+    team.define(
+        v='config { type: "view" } SELECT id FROM ${ref("events")}', op='DELETE FROM ${ref("v")} WHERE TRUE'
+    )
+    team.env = None
+    monkeypatch.setenv("PIPELINES_BRANCH", "mine")
+    assert team.build("w/out/v").ok
+    assert "would write to raw.events" in team.failure("op")
+    assert team.rows("raw.events", "id") == [(1,)]
+
+
 WRITES = [
     "INSERT {} SELECT 1",
     "insert into {} (a) values (1)",
