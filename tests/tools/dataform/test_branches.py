@@ -38,14 +38,13 @@ def test_a_branch_builds_beside_production_and_cannot_write_to_it(team, monkeypa
 
 
 @on("postgres")
-def test_an_operation_cannot_write_through_a_view(team, monkeypatch):
+def test_an_operation_cannot_write_through_a_rule(team, monkeypatch):
     team.events((1, 1, 10))
-    team.define(
-        v='config { type: "view" } SELECT id FROM ${ref("events")}', op='DELETE FROM ${ref("v")} WHERE TRUE'
-    )
+    team.define(t='config { type: "table" } SELECT 1 AS id', op='DELETE FROM ${ref("t")} WHERE TRUE')
     team.env = None
     monkeypatch.setenv("PIPELINES_BRANCH", "mine")
-    assert team.build("w/out/v").ok
+    assert team.build("w/out/t").ok
+    team.sql("w", "CREATE RULE drain AS ON DELETE TO mine_out.t DO ALSO DELETE FROM raw.events")
     assert "would write to raw.events" in team.failure("op")
     assert team.rows("raw.events", "id") == [(1,)]
 
