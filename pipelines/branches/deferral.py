@@ -11,6 +11,7 @@ from pipelines.core.graph import Check, CheckKind, Graph, Node, Refresh, Step, a
 from pipelines.core.naming import STATE_SCHEMA, Names
 from pipelines.core.records import Record
 from pipelines.core.workspace import WorkspaceView
+from pipelines.state.implicit import has_edited_definition
 from pipelines.state.records import production_records
 
 
@@ -36,6 +37,9 @@ def differing_from_production(workspace: WorkspaceView) -> set[str]:
                 "production holds. Grant it that, or do not defer."
             )
         changed |= {step.id for step in steps if _differs(graph, step, records.get(step, Record()))}
+        changed |= {
+            step.id for step, record in records.items() if has_edited_definition(workspace, step, record)
+        }
     return changed | _absent(workspace, graph.nodes.keys() - changed)
 
 

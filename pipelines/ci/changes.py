@@ -8,7 +8,8 @@ from pathlib import Path
 from pipelines.branches.deferral import Deferral, deferral_for
 from pipelines.branches.git import git
 from pipelines.core.errors import UsageError
-from pipelines.core.graph import Graph, Node, Step
+from pipelines.core.graph import Node, Step
+from pipelines.core.implicit import InputKind
 from pipelines.core.requests import build_request
 from pipelines.tools.loader import install_packages
 from pipelines.workspace import Workspace, load_config
@@ -28,11 +29,16 @@ def commit_of(folder: Path, revision: str) -> str:
 def deferral_since(workspace: Workspace, commit: str, log: Callable[[str], None]) -> Deferral:
     graph = workspace.graph
     try:
-        before = _graph_at(workspace, commit)
+        earlier = _workspace_at(workspace, commit)
     except UsageError as error:  # the branch may be the one that adds the projects, or fixes them
         log(f"Building everything, as the projects at {commit[:8]} cannot be loaded: {error}")
         return Deferral()
-    assets = {key for key, node in graph.nodes.items() if _differs(node, before.nodes.get(key))}
+    before = earlier.graph
+    assets = {
+        key
+        for key, node in graph.nodes.items()
+        if _differs(node, before.nodes.get(key)) or _reads_an_edit(node, workspace, earlier)
+    }
     checks = {c for c in build_request(graph).checks if _differs(graph.checks[c], before.checks.get(c))}
     deferral = deferral_for(workspace, assets | checks)
     if more := build_request(graph).assets - deferral.deferred - graph.downstream(assets):
@@ -46,7 +52,20 @@ def _differs(step: Step, before: Step | None) -> bool:
     return (step.code_hash, step.kind, set(step.reads)) != (before.code_hash, before.kind, set(before.reads))
 
 
-def _graph_at(workspace: Workspace, commit: str) -> Graph:
+def _reads_an_edit(node: Node, now: Workspace, earlier: Workspace) -> bool:
+    """Whether a definition that its Jinja is foreseen to read, such as a column's `meta`, has changed."""
+    name = node.project or ""
+    return any(
+        name not in earlier.config.projects
+        or now.project(name).definition_hash(read.subject)
+        != earlier.project(name).definition_hash(read.subject)
+        for read in node.implicit
+        if read.kind is InputKind.DEFINITION
+    )
+
+
+def _workspace_at(workspace: Workspace, commit: str) -> Workspace:
+    """Its projects are loaded, since their files are gone once this returns."""
     config = workspace.config
     top = Path(git(config.root, "rev-parse", "--show-toplevel").removesuffix("\n")).resolve()
     with tempfile.TemporaryDirectory() as scratch:
@@ -60,4 +79,6 @@ def _graph_at(workspace: Workspace, commit: str) -> Graph:
         old = replace(old, projects=projects, engines={**old.engines, **config.engines})
         for name in projects:
             install_packages(old, name)
-        return Workspace(old).graph
+        earlier = Workspace(old)
+        earlier.graph  # noqa: B018
+        return earlier

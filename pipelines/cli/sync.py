@@ -13,6 +13,7 @@ from pipelines.core.requests import Request, steps_request, sync_request
 from pipelines.execution.executor import names_for
 from pipelines.execution.feeders import prime_streams
 from pipelines.state.observer import Observer
+from pipelines.state.upgrade import store_upgraded_records
 from pipelines.workspace import Workspace
 
 
@@ -43,7 +44,10 @@ def command(select: Wanted, artifacts: Path | None, as_json: bool) -> None:
 
 
 def _plan(workspace: Workspace, request: Request) -> Plan:
-    names, _ = names_for(workspace, request)
+    names, writable = names_for(workspace, request)
     planner = Planner(names, request)
     prime_streams(workspace, names, planner.selected)
-    return planner.plan(Observer(workspace, names).observe(planner.selected))
+    observed = Observer(workspace, names).observe(planner.selected)
+    if writable:
+        store_upgraded_records(workspace, names, observed)
+    return planner.plan(observed)

@@ -1,14 +1,15 @@
 """What the executor asks of the builders: dbt, SQLX and transfers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 from pipelines.core.engine import Row
-from pipelines.core.graph import Check, Node, Relation
+from pipelines.core.graph import Check, Node, Relation, Step
+from pipelines.core.implicit import Input, InputList, InputLog
 from pipelines.core.naming import Names
 from pipelines.core.workspace import WorkspaceView
 
@@ -92,6 +93,7 @@ class Attempt:
     before_reading: Callable[[], None] = lambda: None
     has_checks: bool = False  # if not, staging a write only to check it is wasted work
     source_checks: SourceChecks | None = None  # for a transfer
+    inputs: InputLog = field(default_factory=InputList)  # takes what the build reads besides its dependencies
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,7 @@ class Verdict:
     warning: bool = False  # it failed, but below the check's error threshold
     sql: str = ""  # the query that was run, if the check's own `sql` does not say it all
     errored: bool = False  # it could not run, which is an error whatever its severity
+    inputs: Sequence[Input] = ()  # the implicit inputs that it read
     metadata: Mapping[str, int | float | str] = field(default_factory=dict)
 
 
@@ -130,6 +133,13 @@ class Builder(ABC):
 
     def finish(self, node: Node, detail: Mapping[str, Any], *, with_hooks: bool) -> None:  # noqa: B027
         """Completes a build whose write has landed, perhaps in an earlier run, without writing again."""
+
+    def update_comments(self, node: Node) -> None:
+        """Stores the descriptions of a node that has a `comments_hash`, and leaves its rows alone."""
+        raise NotImplementedError
+
+    def note_held_back(self, steps: Collection[Step]) -> None:  # noqa: B027
+        """Told before a session ends, of the steps that a failure has kept from running."""
 
     def check(self, check: Check) -> Verdict:
         raise NotImplementedError

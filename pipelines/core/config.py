@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from pipelines.core.errors import UsageError
 from pipelines.core.settings import EngineSettings
 from pipelines.core.spec import Migration
 
@@ -15,13 +16,23 @@ _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"\s*(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)\s*"
 
 
-def _seconds(text: object) -> float:
+def seconds_of(text: object) -> float:
     if not isinstance(text, str) or not re.fullmatch(f"(?:{_DURATION_PART})+", text.lower()):
         raise ValueError(f'{text!r} is not a duration. Write it with a unit, as "500ms", "10m" or "1h30m"')
     return sum(float(count) * _UNIT_SECONDS[unit] for count, unit in re.findall(_DURATION_PART, text.lower()))
 
 
-Seconds = Annotated[float, BeforeValidator(_seconds)]
+Seconds = Annotated[float, BeforeValidator(seconds_of)]
+
+
+def model_clock_interval(text: object, file: str) -> float | None:
+    """A model's own `clock_interval`, if it has one."""
+    try:
+        return None if text is None else seconds_of(text)
+    except ValueError as error:
+        raise UsageError(f"{file}: clock_interval: {error}.") from None
+
+
 # Whether a build waits for its checks before readers see it.
 Publish = Literal["checked", "always"]
 PUBLISH: tuple[Publish, ...] = get_args(Publish)
@@ -45,6 +56,7 @@ class ProjectConfig(Section):
     vars: dict[str, Any] = {}
     target: str | None = None  # dbt's `target.name`; by default the environment's name, or "dev"
     publish: Publish = "checked"
+    clock_interval: Seconds = 3600  # between rebuilds of a table whose rows depend on the time of day
     core_version: str | None = None  # replaces a Dataform project's own
     compile_timeout: Seconds = 60
 

@@ -196,6 +196,10 @@ class Engine(ABC, Generic[Settings]):
         """The server's own account of its version, or None for a service that has none."""
         return None
 
+    def today(self) -> str:
+        """The date in the time zone that the engine's queries use."""
+        return str(self.query("SELECT CAST(CURRENT_TIMESTAMP AS DATE) AS today")[0]["today"])
+
     # SQL text
 
     def quote(self, identifier: str) -> str:

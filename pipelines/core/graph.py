@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pipelines.core.errors import UsageError
 from pipelines.core.fingerprints import fingerprint
+from pipelines.core.implicit import Input
 
 PYTHON = "python"  # the tool of a team's own assets and checks, which Dagster runs and the executor does not
 
@@ -76,6 +77,7 @@ class Definition:
     docs: Docs = field(default_factory=Docs)
     state_engine: str = ""  # the engine that keeps its record, if its key names no table
     runs_with: tuple[str, ...] = ()  # ids of the steps that one function runs together with it
+    implicit: tuple[Input, ...] = ()  # the implicit inputs that can be told without running it
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +89,9 @@ class Node(Definition):
     refresh: Refresh
     file: str  # where users define it, relative to pipelines.toml
     deps: tuple[str, ...] = ()  # keys of the assets that it reads
+    undeclared: tuple[str, ...] = ()  # those of `deps` that only its SQL names
+    own_sources: tuple[str, ...] = ()  # those that it reads as sources, although its project builds them
+    reads_previous: tuple[str, ...] = ()  # assets that it reads as an earlier run left them; not in `deps`
     sql: str = ""
     unique_key: tuple[str, ...] = ()  # the columns that an incremental merges on
     unquoted: tuple[str, ...] = ()  # which of "schema" and "name" its tool writes without quotes
@@ -99,6 +104,9 @@ class Node(Definition):
     keeps_name: bool = False  # its code knows nothing of branches, so it has production's name on each
     dagster_key: tuple[str, ...] = ()  # if Dagster is to know it by something other than `key`
     dagster_fields: Mapping[str, Any] = field(default_factory=dict)  # of its AssetSpec, as the team sets them
+    clock_interval: float | None = None  # in seconds, if the model itself says
+    comments_hash: str = ""  # of the descriptions that are stored with its table, if any are
+    commented: tuple[str, ...] = ()  # the columns that get one, with "" for the table
 
     @property
     def id(self) -> str:
@@ -120,6 +128,10 @@ class Node(Definition):
     @property
     def external(self) -> bool:
         return self.refresh is Refresh.EXTERNAL
+
+    @property
+    def declared(self) -> tuple[str, ...]:
+        return tuple(dep for dep in self.deps if dep not in self.undeclared) if self.undeclared else self.deps
 
     @property
     def incremental(self) -> bool:
@@ -181,6 +193,11 @@ Step = Node | Check
 AStep = TypeVar("AStep", bound=Step)
 
 
+def adds_again(step: Step) -> bool:
+    """Whether running a step twice on the same data may double its rows."""
+    return isinstance(step, Node) and (step.kind == "operation" or step.appends)
+
+
 def asset_of(step: Step) -> str:
     """The key of the asset that a step builds or checks."""
     return step.key if isinstance(step, Node) else step.asset
@@ -222,6 +239,14 @@ class Graph:
             for dep in node.deps:
                 children[dep].append(node.key)
         return children
+
+    @cached_property
+    def by_table_name(self) -> Mapping[tuple[str, str], list[Node]]:
+        """By engine, and the last part of the name in lower case."""
+        found: dict[tuple[str, str], list[Node]] = {}
+        for node in self.nodes.values():
+            found.setdefault((node.engine, node.relation.name.lower()), []).append(node)
+        return found
 
     @cached_property
     def checks_on(self) -> Mapping[str, list[Check]]:
@@ -292,7 +317,7 @@ class Graph:
         """For each asset, a hash of its code and that of all its ancestors."""
         hashes: dict[str, str] = {}
         for key, node in self.nodes.items():
-            hashes[key] = fingerprint(node.code_hash, [hashes[dep] for dep in sorted(node.deps)])
+            hashes[key] = fingerprint(node.code_hash, [hashes[dep] for dep in sorted(node.declared)])
         return hashes
 
     @cached_property
@@ -322,10 +347,14 @@ class Graph:
         """`steps` and all that comes before them, in order."""
         return self.in_order(reachable(steps, self.needs.__getitem__))
 
-    def through_views(self, keys: Iterable[str]) -> set[str]:
+    def through_views(self, keys: Iterable[str], *, declared_only: bool = False) -> set[str]:
         """`keys`, and for each view among them, all that its rows come from."""
-        nodes = self.nodes
-        return reachable(keys, lambda key: nodes[key].deps if nodes[key].refresh is Refresh.LIVE else ())
+
+        def under(key: str) -> tuple[str, ...]:
+            node = self.nodes[key]
+            return () if node.refresh is not Refresh.LIVE else node.declared if declared_only else node.deps
+
+        return reachable(keys, under)
 
     def downstream(self, keys: Iterable[str]) -> set[str]:
         """`keys` and all that descends from them."""

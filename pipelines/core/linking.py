@@ -20,6 +20,7 @@ from pipelines.core.graph import (
     Refresh,
     Relation,
 )
+from pipelines.core.loose_links import complete_dependencies
 from pipelines.core.naming import fold_case, production_name
 
 _DBT_SUFFIXES = ("__dbt_tmp", "__dbt_backup")
@@ -41,6 +42,7 @@ def link(config: Config, fragments: Sequence[Fragment]) -> Graph:
             *_own_checks(config, nodes, freshness),
         ]
     )
+    nodes, checks = complete_dependencies(config, nodes, checks)
     parents = {node: [nodes[dep] for dep in node.deps] for node in nodes.values()}
     ordered = {node.key: node for node in _in_order(parents)}
     graph = _with_gates(Graph(ordered, checks, freshness))

@@ -5,7 +5,16 @@ from enum import Enum
 from typing import NamedTuple
 
 from pipelines.core.fingerprints import fingerprint
-from pipelines.core.graph import Check, CheckKind, Graph, Node, Refresh, Step
+from pipelines.core.graph import Check, CheckKind, Graph, Node, Refresh, Step, adds_again
+from pipelines.core.implicit import (
+    CLOCK,
+    NO_NEW_ROWS,
+    Input,
+    InputKind,
+    data_version,
+    input_named,
+    repeated_version,
+)
 from pipelines.core.records import Record
 
 _NO_RECORD = Record()
@@ -25,6 +34,9 @@ class Cause(Enum):
     UNFINISHED = "its last build did not finish"
     ALTERED = "something else wrote to it"
     INPUT_CHANGED = "{} changed"
+    CLOCK = "{} has moved on"
+    COMMENTS = "its descriptions changed"
+    COMMENTED = "a description was added or removed"
     INPUT_PLANNED = "{} will be rebuilt"
     UNVERIFIED = "an earlier release built it, and it has not been compared with its source since"
     INVALIDATED = "a table that it reads was replaced"
@@ -56,31 +68,40 @@ class Observation:
     unverified: set[str] = field(default_factory=set)  # transfers whose records lack a signal to compare
     before_upgrade: dict[Step, Record] = field(default_factory=dict)  # as stored, if in an older form
     deferred: frozenset[str] = frozenset()  # as in `Names`
+    # By `Input.name`: the present value of each implicit input in a step's record,
+    implicit: dict[Step, dict[str, str]] = field(default_factory=dict)
+    # and for those that are assets which the step does not depend on, their keys.
+    also_reads: dict[Step, dict[str, str]] = field(default_factory=dict)
+    declared_only: bool = False  # ignore the dependencies that only SQL names, as release 0.1.0 did
 
     def record(self, step: Step) -> Record:
         return self.records.get(step, _NO_RECORD)
 
     def version(self, key: str) -> str:
         """A token that differs whenever the data that `key` shows may differ."""
-        parts = []
-        for source in sorted(self.graph.through_views([key])):
+        parts, repeats = [], []
+        for source in sorted(self.graph.through_views([key], declared_only=self.declared_only)):
             node = self.graph.nodes[source]
             record, signal = self.record(node), self.signals.get(source) if node.watched else None
-            parts.append((source, record.version, record.building, signal))
-        return fingerprint(parts)
+            parts.append((source, data_version(record.version), record.building, signal))
+            repeats += [record.version] * (record.version != parts[-1][1])
+        return repeated_version(fingerprint(parts), fingerprint(repeats)) if repeats else fingerprint(parts)
 
     def inputs(self, step: Step) -> dict[str, str]:
         """What a step's result depends on, besides its code."""
         if isinstance(step, Check) and step.kind is CheckKind.UNIT:
             return {}
+        reads = step.declared if self.declared_only and isinstance(step, Node) else step.reads
         if isinstance(step, Node) and step.refresh is Refresh.LIVE:
             # New rows need no rebuild, but a view may be bound to the columns that its inputs had.
             columns = self.column_hashes if step.fixes_columns else {}
             return {
                 key: self.graph.lineage_hashes[key] + columns.get(key, "") + "@prod" * (key in self.deferred)
-                for key in step.deps
+                for key in reads
             }
-        return {key: self.version(key) for key in step.reads}
+        if adds_again(step):  # it must not run because the clock rebuilt one of these
+            return {key: data_version(self.version(key)) for key in reads}
+        return {key: self.version(key) for key in reads}
 
     def why_outdated(self, step: Step) -> Reason | None:
         """Why a step is out of date as things stand, or None if it is not."""
@@ -108,7 +129,49 @@ class Observation:
         if record.source_signal and not changed:  # a hand edit changes the signal, and not the version
             copied = record.source_signal
             changed = [key for key in step.reads if self.signals.get(key, copied) != copied]
-        return Reason(Cause.INPUT_CHANGED, tuple(changed)) if changed else None
+        return Reason(Cause.INPUT_CHANGED, tuple(changed)) if changed else self._why_implicitly_stale(step)
+
+    def _why_implicitly_stale(self, step: Step) -> Reason | None:
+        changed = self.changed_implicit(step)
+        if others := [read for read in changed if read.kind not in (*CLOCK, InputKind.COMMENTS)]:
+            return Reason(Cause.INPUT_CHANGED, tuple(dict.fromkeys(map(str, others))))
+        if clock := [read for read in changed if read.kind in CLOCK]:
+            return Reason(Cause.CLOCK, (str(clock[0]),))
+        if not (changed and isinstance(step, Node)):
+            return None
+        # Only a build tells the engine's draft which comments are the project's, and drops the others.
+        in_place = step.keeps_history or set(changed[0].subject) == set(step.commented)
+        return Reason(Cause.COMMENTS if in_place else Cause.COMMENTED)
+
+    def changed_implicit(self, step: Step) -> list[Input]:
+        """The implicit inputs whose change calls for running a step again."""
+        recorded, now = self.record(step).implicit, self.implicit.get(step, {})
+        if recorded is None:
+            return []
+        changed, comments = [], isinstance(step, Node) and bool(step.comments_hash)
+        for name, was in recorded.items():
+            read = input_named(name)
+            comments = comments and read.kind is not InputKind.COMMENTS
+            value = (
+                self.version(*read.subject)
+                if read.kind is InputKind.ASSET and read.subject[0] in step.reads
+                else now.get(name, was)
+            )
+            if value != was and not (read.kind in NO_NEW_ROWS and adds_again(step)):
+                changed.append(read)
+        return changed + [Input(InputKind.COMMENTS)] * comments
+
+    def note_rebuilt(self, node: Node) -> None:
+        """Makes the steps that read an asset without depending on it out of date."""
+        for step, keys in self.also_reads.items():
+            for name, key in keys.items():
+                if node.key in self.graph.through_views([key]):
+                    self.implicit.get(step, {})[name] = "rebuilt"
+
+    def rendered_from(self, view: Node) -> list[str]:
+        """The keys of the assets whose rows a view's SQL was rendered from."""
+        recorded = map(input_named, self.record(view).implicit or ())
+        return [read.subject[0] for read in recorded if read.kind is InputKind.ASSET]
 
     def rejection_hash(self, node: Node) -> str:
         """Differs whenever a build that failed its checks might now pass them."""

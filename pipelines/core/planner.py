@@ -2,13 +2,15 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from graphlib import TopologicalSorter
 
-from pipelines.core.graph import Check, CheckKind, Node, Refresh, Step, asset_of, reachable
+from pipelines.core.graph import Check, CheckKind, Node, Refresh, Step, adds_again, asset_of, reachable
 from pipelines.core.naming import Names
 from pipelines.core.observation import Cause, Observation, Reason
 from pipelines.core.requests import Request
 
 _NEW_CODE = (Cause.NEVER_BUILT, Cause.CODE_CHANGED)
+_NO_NEW_DATA = (Cause.CLOCK, Cause.COMMENTS, Cause.COMMENTED, Cause.INPUT_PLANNED)  # of their own
 
 
 @dataclass
@@ -24,7 +26,7 @@ class Plan:
     retry_at: float | None = None  # the earliest time at which a waiting step may be tried
     # For an asset with a version to keep: the checks that its new version must pass to be published,
     publish_checks: dict[Node, list[Check]] = field(default_factory=dict)
-    # and the other steps that those checks need, which therefore go before it.
+    # and the other steps that those checks need, or that a step was seen to read, which go before it.
     after: dict[Step, list[Step]] = field(default_factory=dict)
 
     @property
@@ -60,12 +62,18 @@ class Planner:
         wanted = self.selected | {step for step in self._prerequisites if _is_broken(observed, step)}
         plan = Plan()
         changing: dict[str, str] = {}  # assets whose data the plan changes, with the asset that is built
+        by_data: set[str] = set()  # those of them that change for more than the clock
         blocked: dict[Step, Step] = {}
-        for step in self._graph.with_needs(wanted):
-            changed_by = next((changing[key] for key in step.reads if key in changing), None)
+        for step in self._in_order(observed, wanted, plan):
+            reads = [
+                key for key in (*step.reads, *observed.also_reads.get(step, {}).values()) if key in changing
+            ]
+            has_new_data = not by_data.isdisjoint(reads)
+            changed_by = changing[reads[0]] if has_new_data or (reads and not adds_again(step)) else None
             if changed_by and isinstance(step, Node) and step.refresh is Refresh.LIVE:
                 changing[step.key] = changed_by
-            reason = self._reason(observed, step, changed_by) if step in wanted else None
+                by_data.update([step.key] * has_new_data)
+            reason = self._reason(observed, step, changed_by, reads) if step in wanted else None
             # A check judges the table that is there, so it waits only for steps that were to run.
             waits = blocked if isinstance(step, Node) or not self._request.only_outdated else plan.waiting
             blocker = next((waits[need] for need in self._graph.needs[step] if need in waits), None)
@@ -85,7 +93,10 @@ class Planner:
                     plan.waiting[step] = blocker
             elif reason:
                 plan.steps[step] = reason
-                changing[step.id] = step.id
+                if changed_by or reason.cause is not Cause.COMMENTS:
+                    changing[step.id] = step.id
+                if has_new_data or reason.cause not in _NO_NEW_DATA:
+                    by_data.add(step.id)
         if below := self._graph.downstream(observed.unverified):
             follow = (step for step in wanted if step.id in below or not below.isdisjoint(step.reads))
             plan.unverified = {step for step in follow if step not in blocked}
@@ -94,6 +105,17 @@ class Planner:
             if isinstance(step, Node) and step.key not in observed.missing:
                 self._plan_publish_checks(plan, step)
         return plan
+
+    def _in_order(self, observed: Observation, wanted: frozenset[Step], plan: Plan) -> list[Step]:
+        """Also puts each step after the assets that it turned out to read when it last ran."""
+        graph, steps = self._graph, self._graph.with_needs(wanted)
+        for step, keys in observed.also_reads.items():
+            if step in wanted and (others := graph.steps(keys.values()) & wanted):
+                plan.after[step] = graph.in_order(others)
+        if not plan.after:
+            return steps
+        needs = {step: (*graph.needs[step], *plan.after.get(step, ())) for step in steps}
+        return list(TopologicalSorter(needs).static_order())
 
     def reason_to_run(self, observed: Observation, step: Step) -> Reason | None:
         """Whether one of a plan's steps must run, now that all before it are done."""
@@ -106,12 +128,16 @@ class Planner:
         is_bystander = isinstance(step, Node) and step not in self.selected
         return None if reason and is_bystander and reason.cause in _NEW_CODE else reason
 
-    def _reason(self, observed: Observation, step: Step, changed_by: str | None) -> Reason | None:
+    def _reason(
+        self, observed: Observation, step: Step, changed_by: str | None, changing: Collection[str] = ()
+    ) -> Reason | None:
         if step.id in self._request.done and not _is_left_undone(observed, step, changed_by):
             return None
         if step in self.selected and not self._request.only_outdated and step.id not in self._request.done:
             return Reason(Cause.REQUESTED)
         ignores_data = step.refresh is Refresh.LIVE if isinstance(step, Node) else step.kind is CheckKind.UNIT
+        if ignores_data and isinstance(step, Node) and changed_by:
+            ignores_data = not any(key in changing for key in observed.rendered_from(step))
         planned = Reason(Cause.INPUT_PLANNED, (changed_by,)) if changed_by and not ignores_data else None
         return observed.why_outdated(step) or planned
 

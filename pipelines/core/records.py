@@ -14,6 +14,7 @@ _SINCE_FORMAT_2 = {
     "write",
     "source_signal",
     "source_code",
+    "implicit",
 }  # a record without these is stored as format 1
 MODEL_HOOKS, PROJECT_HOOKS = "model", "project"
 _FIRST_RETRY_SECONDS = 2
@@ -41,6 +42,8 @@ class Record:
     rejected: str = ""  # if the last build failed its checks, a hash of what it and they ran on
     # While `building`, on an engine without transactions: what shows whether an append has landed.
     write: Mapping[str, Any] = field(default_factory=dict)
+    # By `Input.name`, the value that each had. In a view's record, "" is one that only its readers compare.
+    implicit: Mapping[str, str] | None = None
 
     def begun(self, code: str, *, creating: bool) -> Self:
         """The record to store while a build is under way."""
@@ -55,6 +58,8 @@ class Record:
 
     def encode(self) -> str:
         fields = {name: value for name, value in vars(self).items() if value}
+        if self.implicit is not None:
+            fields["implicit"] = self.implicit
         return json.dumps({"format": STATE_FORMAT if fields.keys() & _SINCE_FORMAT_2 else 1, **fields})
 
     @classmethod

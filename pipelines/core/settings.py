@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, SecretStr, model_validator
 
+from pipelines.core.graph import Relation
 from pipelines.core.secrets import register_secret
 
 _SECRET_NAME = re.compile(
@@ -41,6 +42,10 @@ class Capabilities:
     # The writes that it has a plain SQL statement for.
     sql_writes: frozenset[str] = frozenset({"insert", "update", "delete", "truncate", "new column"})
     only_merge_key: str | None = None  # set where rows can be upserted on this column alone
+    default_schema: str = ""  # where a table that is named without one is looked for
+
+    def same_table(self, one: Relation, other: Relation) -> bool:
+        return one == other if self.case_sensitive else str(one).lower() == str(other).lower()
 
 
 class EngineSettings(BaseModel):

@@ -32,6 +32,10 @@ class LoadedProject(ABC):
     def compiled(self) -> dict[str, Any]:
         """The tool's own compiled graph, as `pipelines compile --json` prints it."""
 
+    def definition_hash(self, path: tuple[str, ...]) -> str:
+        """The value of an implicit input of the kind DEFINITION, if its builder reports any."""
+        raise NotImplementedError
+
     @abstractmethod
     def builder(self, run: "RunContext") -> "Builder":
         """What builds and checks this project's assets during `run`."""

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +11,7 @@ from pipelines.core.cancellation import stop_if_cancelled
 from pipelines.core.engine import Claim
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Check, Node, Relation
+from pipelines.core.implicit import Input, InputKind, data_inputs, input_named, repeated_version
 from pipelines.core.observation import Cause, Reason
 from pipelines.core.records import MODEL_HOOKS, PROJECT_HOOKS, Record
 from pipelines.execution.landing import has_landed, mark_before_append
@@ -18,6 +19,9 @@ from pipelines.execution.outcomes import Outcomes
 from pipelines.execution.publish_checks import PublishChecks, Rejected
 from pipelines.execution.source_checks import TransferSourceChecks
 from pipelines.execution.source_readings import StepReading
+from pipelines.state.implicit import StepInputs
+
+_MUST_BUILD = (Cause.REQUESTED, Cause.MISSING, Cause.INVALIDATED)
 
 
 class AssetBuild:
@@ -47,32 +51,56 @@ class AssetBuild:
         self._is_altered = observed.is_altered(node)
         self._new_version = uuid.uuid4().hex[:20]
         self._committed: Record | None = None
+        self._changed = observed.changed_implicit(node)
+        self._inputs = StepInputs(run.workspace, run.names, observed, node)
+        self._is_forced = False
 
     def is_already_written(self, reason: Reason) -> bool:
         """Whether the table is already as this build would leave it. Building again might double its rows."""
         node, before = self._node, self._before
-        if before.creating or reason.cause in (Cause.REQUESTED, Cause.MISSING, Cause.INVALIDATED):
+        if before.creating or reason.cause in _MUST_BUILD:
             return False
         if before.building:
             return has_landed(before, self._mark)
-        return bool(node.incremental or before.hooks) and not self._reading.observed.why_stale(node)
+        if not (node.incremental or before.hooks or reason.cause is Cause.COMMENTS):
+            return False
+        stale = self._reading.observed.why_stale(node)
+        return not stale or stale.cause is Cause.COMMENTS
 
     def resume(self) -> None:
         """Records a write that an earlier run made, and runs the hooks that it did not."""
         node, before = self._node, self._before
         hooks_follow = before.building or MODEL_HOOKS in before.hooks
+        self._keep_implicit_inputs()
         kept = Built(changed=False, from_scratch=False, detail=before.detail, hooks_follow=hooks_follow)
         record = self._record_of(kept)
         if record.hooks:  # so that the wait between retries goes on growing
             record = replace(record, failures=before.failures, failed_code=before.failed_code)
         self._outcomes.recorder.put(node, record)
+        self._observed.implicit.pop(node, None)
         if before.building:  # the run that wrote the rows did not report them
             self._outcomes.report_build(node, replace(kept, changed=True, version=record.version))
         self._finish(kept)
 
+    def _keep_implicit_inputs(self) -> None:
+        """Carries them over to the record of a table that is not built again."""
+        node, before = self._node, self._before
+        landed = self._observed.implicit.get(node, {}) if before.building else {}
+        values = {**(before.implicit or {}), **landed}
+        self._inputs.values = {
+            n: v for n, v in values.items() if input_named(n).kind is not InputKind.COMMENTS
+        }
+        if node.comments_hash:
+            self._inputs.add(Input(InputKind.COMMENTS, node.commented))
+            if any(read.kind is InputKind.COMMENTS for read in self._changed):
+                self._builder.update_comments(node)
+                self._run.log(f"Updated the comments of {node.key}.")
+
     def run(self, reason: Reason, own_checks: Sequence[Check]) -> None:
         """Raises Rejected if the new version fails one of `own_checks`."""
         node, outcomes, started = self._node, self._outcomes, time.monotonic()
+        self._is_forced = reason.cause in _MUST_BUILD
+        self._inputs.begin()
         has_version_to_keep = self._exists and not self._before.creating
         with PublishChecks(
             self._run, self._builder, node, own_checks if has_version_to_keep else ()
@@ -116,7 +144,8 @@ class AssetBuild:
         attempt = Attempt(
             full_refresh=full_refresh,
             exists=self._exists,
-            code_changed=before.code != node.code_hash,
+            code_changed=before.code != node.code_hash
+            or any(read.rendered or read.kind is InputKind.DEFINITION for read in self._changed),
             detail=before.detail,
             job_key=job_key,
             commit=self._commit,
@@ -125,6 +154,7 @@ class AssetBuild:
             before_statement=self._reading.before_statement,
             before_reading=self._reading.before_reading,
             has_checks=bool(checks.checks),
+            inputs=self._inputs,
         )
         if node.tool != "transfer":
             return attempt
@@ -156,14 +186,26 @@ class AssetBuild:
         self._builder.finish(self._node, built.detail, with_hooks=built.hooks_follow)
         self._outcomes.record_passed_hooks(self._node, MODEL_HOOKS)
 
+    def _is_repeat(self, inputs: Mapping[str, str]) -> bool:
+        """Whether only the clock or a description led to this build, here or upstream."""
+        before = self._before
+        if self._is_forced or before.building or self._is_altered or before.code != self._node.code_hash:
+            return False
+        is_same = data_inputs(inputs, self._inputs.values) == data_inputs(before.inputs, before.implicit)
+        return is_same and bool(self._changed or inputs != before.inputs)
+
     def _record_of(self, built: Built) -> Record:
         node, before = self._node, self._before
         # After an unfinished build the table may hold data that its readers have not seen.
         is_same_data = self._exists and not (built.changed or before.building or self._is_altered)
+        inputs, version = self._reading.observed.inputs(node), self._new_version
+        if self._is_repeat(inputs):
+            version = repeated_version(before.version, version)
         return Record(
-            version=(is_same_data and before.version) or self._new_version,
+            version=(is_same_data and before.version) or version,
             code=node.code_hash,
-            inputs=self._reading.observed.inputs(node),
+            inputs=inputs,
+            implicit=self._inputs.recorded,
             first_code=node.code_hash if built.from_scratch else before.first_code,
             signal=built.signal,
             source_signal=built.source_signal,

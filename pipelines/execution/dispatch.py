@@ -78,6 +78,7 @@ class Dispatcher:
             session = self._pipeline.session(builder, nodes, checks, self._overlap.engines(group))
             with holding, on_cancel(builder.cancel), session:
                 self._run_ready_steps(group, builder, engine.settings.threads)
+                builder.note_held_back(list(self._queue.held))
         except PipelinesError as error:
             if is_cancelled():
                 raise

@@ -15,6 +15,7 @@ from typing import Any
 
 from pipelines.core.errors import EngineError
 from pipelines.core.graph import Node
+from pipelines.core.implicit import NO_NEW_ROWS, input_named
 from pipelines.core.observation import Observation
 from pipelines.core.records import Record
 from pipelines.state.observer import Observer
@@ -67,4 +68,6 @@ def _sources(observer: Observer, observed: Observation, node: Node) -> dict[str,
     graph = observed.graph
     watched = [key for key in graph.upstream(node.deps) - observed.missing if graph.nodes[key].watched]
     signals = {key: observed.signals.get(key) or observer.signal(graph.nodes[key]) for key in watched}
+    named = observed.implicit.get(node, {})
+    signals |= {name: value for name, value in named.items() if input_named(name).kind not in NO_NEW_ROWS}
     return {**signals, "": graph.lineage_hashes[node.key]}

@@ -9,10 +9,12 @@ from pipelines.core.builder import Built, RunContext
 from pipelines.core.engine import Claim
 from pipelines.core.errors import Cancelled, EngineError
 from pipelines.core.graph import Check, CheckKind, Node, Refresh, Step
+from pipelines.core.implicit import InputKind, input_named
 from pipelines.core.observation import Observation
 from pipelines.core.records import PROJECT_HOOKS, Record
 from pipelines.core.report import CheckResult, Listener, Report
 from pipelines.execution.source_checks import CheckedSignals
+from pipelines.state.implicit import StepInputs
 from pipelines.state.observer import Observer
 from pipelines.state.recorder import Recorder
 from pipelines.state.records import StepRecords
@@ -49,6 +51,9 @@ class Outcomes:
     def record_build(self, node: Node, built: Built, record: Record, *, is_stored: bool) -> None:
         observed = self.observed
         self.recorder.put(node, record, is_stored=is_stored)
+        observed.implicit.pop(node, None)
+        if built.changed:
+            observed.note_rebuilt(node)
         observed.missing.discard(node.key)
         observed.invalidated |= built.invalidated
         for view, stale in self.invalidated_records(built).items():
@@ -74,6 +79,7 @@ class Outcomes:
         check, before = result.check, self.observed.record(result.check)
         if check.kind in (CheckKind.DATA, CheckKind.UNIT):
             record = Record("ran", check.code_hash, inputs, signal=self.checked_signals.noted.get(check, ""))
+            record = replace(record, implicit=self._implicit_inputs(result))
             if result.is_error:
                 streak = replace(record, failures=before.failures, failed_code=before.failed_code)
                 record = streak.after_failure(check.code_hash, time.time())
@@ -81,6 +87,21 @@ class Outcomes:
         if not quietly:
             self._report_check(result)
         return result
+
+    def _implicit_inputs(self, result: CheckResult) -> Mapping[str, str] | None:
+        """A table's value from before the check ran is the safe one, where the run has it."""
+        check, observed = result.check, self.observed
+        log, earlier = (
+            StepInputs(self._run.workspace, self._run.names, observed, check),
+            observed.implicit.pop(check, {}),
+        )
+        with suppress(EngineError):  # the check has reported it
+            log.begin()
+            for read in result.verdict.inputs:
+                log.add(read)
+        known = (earlier.keys() & log.values.keys()) - observed.also_reads.get(check, {}).keys()
+        log.values |= {name: earlier[name] for name in known if input_named(name).kind is InputKind.ROWS}
+        return log.recorded
 
     def record_rejection(self, results: Iterable[CheckResult]) -> None:
         """The checks' records go on describing the published version. A failed one is only made due."""

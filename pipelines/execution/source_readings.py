@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pipelines.core.builder import RunContext
 from pipelines.core.errors import EngineError
-from pipelines.core.graph import Node, Refresh, Step
+from pipelines.core.graph import Node, Refresh, Step, adds_again
 from pipelines.core.observation import Observation
 from pipelines.sql.tokens import Token
 from pipelines.state.observer import Observer
@@ -15,13 +15,6 @@ from pipelines.state.recorder import Recorder
 _UNKNOWN = "changed during the run"  # equals no signal and no version, so the step stays out of date
 _BEFORE_A_WRITTEN_TABLE = {"INSERT", "INTO", "UPDATE", "DELETE", "MERGE", "TRUNCATE", "COPY", "TABLE"}
 _KEPT_IN_STAGING_NAMES = 20  # letters of a model's name
-
-
-def _adds_again(step: Step) -> bool:
-    """Whether running a step twice on the same data may double its rows."""
-    if not isinstance(step, Node):
-        return False
-    return step.kind == "operation" or step.appends
 
 
 class SourceReadings:
@@ -77,7 +70,7 @@ class SourceReadings:
             record = observed.record(step)
             read = [key for key in record.inputs if record.inputs[key] == observed.version(key)]
             stale = [key for key in read if changed & observed.graph.through_views([key])]
-            if stale and not _adds_again(step):
+            if stale and not adds_again(step):
                 recorder.put(
                     step, replace(record, inputs={**record.inputs, **dict.fromkeys(stale, _UNKNOWN)})
                 )
@@ -96,7 +89,7 @@ class StepReading:
         self._sources = [
             n
             for n in nodes
-            if n.external and n.engine == step.engine and (_adds_again(step) or readings.is_cheap(n))
+            if n.external and n.engine == step.engine and (adds_again(step) or readings.is_cheap(n))
         ]
         self._signals: dict[str, str | None] = {}
         self._look()
@@ -121,17 +114,17 @@ class StepReading:
             self.before_reading()
 
     def before_reading(self) -> None:
-        for source in self._sources if _adds_again(self._step) else ():
+        for source in self._sources if adds_again(self._step) else ():
             self._readings.lock_for_reading(source)  # so that the query does not wait after the look
         self._look()
 
     def after_reading(self) -> None:
-        if not _adds_again(self._step):
+        if not adds_again(self._step):
             self._look()
 
     def _look(self) -> None:
         for source in self._sources:
             now = self._readings.signal(source)
             # An append must not be repeated on a doubt, so it goes by the last look before it read.
-            is_known = _adds_again(self._step) or self._signals.get(source.key, now) == now
+            is_known = adds_again(self._step) or self._signals.get(source.key, now) == now
             self._signals[source.key] = now if is_known else _UNKNOWN

@@ -1,10 +1,11 @@
-"""A sensor for each stream, and one that judges the sources which no running sensor watches."""
+"""A sensor for each stream, one that judges the sources which no sensor watches, and one for the clock."""
 
 import math
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from dagster import (
     AssetSelection,
@@ -21,6 +22,7 @@ from pipelines.core.errors import EngineError, PipelinesError, UnreachableError
 from pipelines.core.graph import Node, Step
 from pipelines.core.naming import Names
 from pipelines.dagster_internals.sensors import location_of_sensor
+from pipelines.sensors.clock import clocked_assets, decide_by_clock
 from pipelines.sensors.freshness import FreshnessReporter
 from pipelines.sensors.heartbeat import live_worker, worker_problem
 from pipelines.sensors.in_flight import busy_steps
@@ -39,6 +41,8 @@ def build_sensors(live: LiveWorkspace) -> list[SensorDefinition]:
     others = sorted(workspace.graph.freshness.keys() - workspace.config.streams.keys())
     if others or sensors:
         sensors.append(_freshness_sensor(live, others))
+    if clocked := clocked_assets(workspace.config, workspace.graph):
+        sensors.append(_clock_sensor(live, clocked))
     return sensors
 
 
@@ -110,6 +114,29 @@ def _stream_sensor(live: LiveWorkspace, key: str, name: str) -> SensorDefinition
             return decide(context, workspace)
 
     return stream_sensor
+
+
+def _clock_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefinition:
+    defined = live.loaded.graph
+
+    @sensor(
+        name="clock",
+        description="Rebuilds the tables that depend on the date or the time, and that no stream feeds.",
+        asset_selection=AssetSelection.assets(*(asset_key(defined, key) for key in sorted(keys))).upstream(),
+        minimum_interval_seconds=30,
+        default_status=DefaultSensorStatus.RUNNING,
+    )
+    def clock(context: SensorEvaluationContext) -> RunRequest | SkipReason:
+        with _plain_errors():
+            workspace = live.current()
+            decision = decide_by_clock(workspace, keys, partial(busy_steps, context.instance, workspace))
+        if not (request := decision.request):
+            return SkipReason(decision.reason)
+        context.log.info(decision.reason)
+        known = replace(request, checks=request.checks & defined.checks.keys())
+        return dagster_request(defined, known, {AUTOMATIC_TAG: "true", REASON_TAG: decision.reason})
+
+    return clock
 
 
 def _freshness_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefinition:

@@ -2,15 +2,17 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from pipelines.core.cancellation import stop_if_cancelled
 from pipelines.core.errors import EngineError, UnreachableError
 from pipelines.core.fingerprints import fingerprint
-from pipelines.core.graph import Node, Step, asset_of, by_engine
+from pipelines.core.graph import Node, Refresh, Step, asset_of, by_engine
 from pipelines.core.naming import Names
 from pipelines.core.observation import Observation
 from pipelines.core.workspace import WorkspaceView
 from pipelines.sql.branch_files import BranchFiles
+from pipelines.state.implicit import InputReader, adopt_earlier_records
 from pipelines.state.records import StepRecords
 from pipelines.state.upgrade import has_earlier_signal, upgrade_records
 
@@ -51,7 +53,12 @@ class Observer:
                             self._note_signal(observed, node, (signals or {}) if node.watched else {})
             except EngineError as error:
                 observed.unreadable.update({asset_of(step): str(error) for step in engine_steps})
-        upgrade_records(observed)
+        upgrade_records(replace(observed, declared_only=True))
+        reader = InputReader(self._workspace, self._names, observed)
+        adopt_earlier_records(
+            reader, {*steps, *(n for key in read if (n := graph.nodes[key]).refresh is Refresh.LIVE)}
+        )
+        reader.look(steps, quick=quick)
         for node in () if quick else graph.source_checks:
             before = (graph.nodes[key] for key in graph.upstream([node.key])) if node in steps else ()
             if before and not any(

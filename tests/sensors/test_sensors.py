@@ -24,11 +24,11 @@ ORDERS_KEY = dg.AssetKey(["db", "raw", "orders"])
 class Daemon:
     """Ticks the stream's sensor, and executes what it requests."""
 
-    def __init__(self, project):
+    def __init__(self, project, sensor="db_raw_orders"):
         self.graph = project.workspace.graph
         self.instance = open_instance(project.workspace.config)
         self.repository = load_definitions(project.root).get_repository_def()
-        self.sensor = self.repository.get_sensor_def("db_raw_orders")
+        self.sensor = self.repository.get_sensor_def(sensor)
 
     def tick(self):
         context = dg.build_sensor_context(instance=self.instance, repository_def=self.repository)
@@ -54,6 +54,21 @@ def test_it_builds_what_the_stream_needs_then_only_what_it_affects(project):
     project.sql("db", "insert into raw.orders values (3, 3); insert into raw.refunds values (1)")
     assert daemon.run() == ["mart", "stg:unique_stg_id"]
     assert project.sql("db", "select count(*) as n from mart") == [{"n": 3}]
+
+
+def test_a_table_that_no_stream_feeds_is_rebuilt_for_the_clock(project, monkeypatch):
+    models = {
+        "recent": TABLE + "from " + ORDERS + " where to_timestamp(id) < {{ dbt.current_timestamp() }}",
+        "mart": TABLE + "from {{ ref('recent') }}",
+        "stamped": TABLE + "select now() as at",
+    }
+    shop(project, models, 'clock_interval = "10m"').sync()
+    daemon = Daemon(project, "clock")
+    assert "No table is due" in daemon.tick().skip_message
+    later = type("Clock", (), {"time": lambda: time.time() + 700})
+    monkeypatch.setattr("pipelines.state.implicit.time", later)
+    assert daemon.run() == ["mart", "recent"]
+    assert "No table is due" in daemon.tick().skip_message
 
 
 def test_changes_wait_for_a_queued_run(project):

@@ -22,6 +22,7 @@ class DuckDBSettings(EngineSettings):
 
     capabilities = Capabilities(
         dialect="duckdb",
+        default_schema="main",
         max_name_length=255,
         poll_seconds=0.025,
         transactions=True,

@@ -9,6 +9,7 @@ class PostgresSettings(WireSettings):
 
     capabilities = Capabilities(
         dialect="postgres",
+        default_schema="public",
         max_name_length=63,
         poll_seconds=0.5,
         transactions=True,

@@ -13,6 +13,7 @@ class RisingWaveSettings(WireSettings):
 
     capabilities = Capabilities(
         dialect="risingwave",
+        default_schema="public",
         max_name_length=63,  # the server sets no limit, but PostgreSQL's client tools do
         poll_seconds=1.0,  # the server's default barrier interval: nothing changes more often
         holds_back=frozenset({"table", "incremental", "seed", "transfer", "materialized_view"}),

@@ -61,6 +61,9 @@ class RocksetEngine(Engine[RocksetSettings]):
     def close(self) -> None:
         self.client.api.close()
 
+    def today(self) -> str:
+        return str(self.query("SELECT CURRENT_DATE() AS today")[0]["today"])
+
     def tables(self, schema: str, database: str | None = None) -> dict[str, str]:
         return {
             entity["name"]: "view" if kind == "view" else "table"

@@ -127,19 +127,20 @@ class Actions:
 
     def function_definition(self, function: Relation) -> str | None:
         """The statement that creates a stored function, unless the project has none or several."""
-        found = self._function_definitions.get(self.key(function), ())
+        found = self.function_definitions.get(self.key(function), ())
         return next(iter(found)) if len(found) == 1 else None
 
     @cached_property
-    def _function_definitions(self) -> dict[str, set[str]]:
-        found = defaultdict(set)
-        scripts = (script for each in self.by_id.values() if not each.disabled for script in each.operations)
-        for script in scripts:
+    def function_definitions(self) -> dict[str, dict[str, Action]]:
+        """By a stored function's key: each statement that creates it, with the action that has it."""
+        found: dict[str, dict[str, Action]] = defaultdict(dict)
+        enabled = (each for each in self.by_id.values() if not each.disabled)
+        for action, script in ((each, script) for each in enabled for script in each.operations):
             for statement in statements(script) if "FUNCTION" in script.upper() else ():
                 words, name = [token.word for token in statement[:5]], target_of(statement)
                 if words[0] == "CREATE" and "FUNCTION" in words and name and name.parts[1:]:
                     key = self.key(relation_of(name.parts[-3:]))
-                    found[key].add(script[statement[0].start : statement[-1].end])
+                    found[key][script[statement[0].start : statement[-1].end]] = action
         return found
 
     def _file(self, spec: Mapping[str, Any]) -> str:

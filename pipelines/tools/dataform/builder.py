@@ -58,6 +58,8 @@ class SqlxBuilder(Builder):
 
     def build(self, node: Node, attempt: Attempt) -> Built:
         action, built = self._runnable(node.native_id), None
+        for read in node.implicit:
+            attempt.inputs.add(read)
         try:
             built = self._build(action, node, attempt)
             return built
@@ -114,7 +116,7 @@ class SqlxBuilder(Builder):
         with self._engine.session():
             failing = backend.count(query)
             sample = backend.rows(query, limit=SAMPLE_ROWS) if failing else []
-        return Verdict(not failing, failing, sample)
+        return Verdict(not failing, failing, sample, inputs=check.implicit)
 
     def estimate_bytes(self, node: Node) -> int | None:
         action, relation = self._actions.by_id[node.native_id], self.run.names.relation(node.key)

@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Iterable
 from graphlib import TopologicalSorter
 
-from pipelines.core.config import PUBLISH
+from pipelines.core.config import PUBLISH, model_clock_interval
 from pipelines.core.errors import UsageError
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Check, CheckKind, Column, Docs, Fragment, Node, Refresh, check_id
 from pipelines.tools.dataform.actions import Action, Actions
+from pipelines.tools.dataform.implicit import ImplicitInputs
 
 _CHECK_KINDS = {"assertion": CheckKind.DATA, "test": CheckKind.UNIT}
 # Changing one of these does not change a table's rows, so they are left out of its code hash.
@@ -40,6 +41,12 @@ def _has_table(action: Action) -> bool:
     return bool(action.spec.get("hasOutput")) and not re.search(_NOT_A_TABLE + own_name, action.sql, re.I)
 
 
+def _tagged(action: Action, setting: str) -> str | None:
+    """The value in a tag such as "clock_interval:5m"."""
+    parts = (tag.partition(":") for tag in action.spec.get("tags", ()))
+    return next((value for name, colon, value in parts if colon and name == setting), None)
+
+
 def _unique(items: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(items))
 
@@ -49,6 +56,7 @@ class FragmentBuilder:
 
     def __init__(self, actions: Actions) -> None:
         self.actions = actions
+        self.implicit = ImplicitInputs(actions)
         everything = list(actions.by_id.values())
         self.before = {action: actions.dependencies(action) for action in everything}
         self.checks = [action for action in everything if action.kind in _CHECK_KINDS and not action.disabled]
@@ -157,6 +165,8 @@ class FragmentBuilder:
             deps=deps,
             gates=gates,
             code_hash=_code_hash(action),
+            implicit=() if external else self.implicit.of(action),
+            clock_interval=model_clock_interval(_tagged(action, "clock_interval"), action.file),
             unique_key=action.unique_key,
             publish=next((way for way in PUBLISH if f"publish:{way}" in spec.get("tags", ())), None),
             has_table=_has_table(action) and not only_a_check,
@@ -181,6 +191,7 @@ class FragmentBuilder:
             native_id=action.id,
             reads=reads,
             sql=(action.spec.get("query") or action.spec.get("testQuery") or "").strip(),
+            implicit=self.implicit.of(action) if action.kind == "assertion" else (),
             gates=gates,
             code_hash=_code_hash(action),
             docs=Docs(description=action.description, tags=_unique(action.spec.get("tags", ()))),

@@ -1,6 +1,6 @@
 """Builds a dbt project's nodes and runs its tests, for the executor."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -8,10 +8,13 @@ from typing import Any
 from pipelines.core.builder import SAMPLE_ROWS, Attempt, Builder, Built, RunContext, Verdict
 from pipelines.core.engine import Row
 from pipelines.core.errors import EngineError
-from pipelines.core.graph import Check, CheckKind, Node, Relation
+from pipelines.core.graph import Check, CheckKind, Node, Relation, Step
+from pipelines.core.implicit import InputList
 from pipelines.tools.dbt.backend import backend_for
+from pipelines.tools.dbt.internals.tracing import tracing
 from pipelines.tools.dbt.project import DbtProject
 from pipelines.tools.dbt.session import DbtSession
+from pipelines.tools.dbt.trace import Trace, TraceScope
 
 
 class DbtBuilder(Builder):
@@ -24,6 +27,7 @@ class DbtBuilder(Builder):
         self._backend = backend(run, self._session)
         self._keys = project.keys
         self._reads_secret = project.reads_secret
+        self._scope = TraceScope(run.workspace.config, self._session.engine.name, project.definitions.code)
         self.has_closing_hooks = self._session.runner.has_end_hooks
 
     def session(self, nodes: Sequence[Node], checks: Sequence[Check]) -> AbstractContextManager[object]:
@@ -35,7 +39,16 @@ class DbtBuilder(Builder):
         is_refused = self._session.config(node).get("full_refresh") is False
         if is_refused and self.run.refreshes(node) and attempt.exists:
             self.run.log(f"{node.key} has `full_refresh: false`, so the full refresh does not apply to it.")
-        return self._backend.build(node, attempt)
+        with tracing(Trace(self._scope, node.native_id, attempt.inputs)):
+            return self._backend.build(node, attempt)
+
+    def update_comments(self, node: Node) -> None:
+        with self._backend.after_commits([node]):
+            self._session.runner.persist_docs(node.native_id)
+
+    def note_held_back(self, steps: Collection[Step]) -> None:
+        if self.has_closing_hooks:
+            self._session.runner.count_as_skipped([s.native_id for s in steps if s.project == self.project])
 
     def one_connection(self) -> AbstractContextManager[object]:
         return self._session.engine.session()
@@ -50,14 +63,16 @@ class DbtBuilder(Builder):
 
     def check_staged(self, check: Check, staged: Mapping[str, Relation]) -> Verdict:
         moved = {id_: staged[key] for id_, key in self._keys.items() if key in staged} if staged else None
-        with self._backend.checking():
+        inputs = InputList()
+        with self._backend.checking(), tracing(Trace(self._scope, check.native_id, inputs)):
             config = self._backend.staged_test_config(check) if staged else None
             if self._would_bind_to_production(check):
                 config = {**(config or {}), "store_failures_as": "table"}
             result = self._session.run(check, moved=moved, config=config)
         sql = "" if self._reads_secret else getattr(result.node, "compiled_code", None) or ""
         if result.status == "pass":
-            return Verdict(passed=True, failing_rows=0, sql=sql, metadata=self._backend.statistics(result))
+            metadata = self._backend.statistics(result)
+            return Verdict(passed=True, failing_rows=0, sql=sql, metadata=metadata, inputs=[*inputs])
         if check.kind is CheckKind.UNIT:
             return Verdict(passed=False, message=result.message or "")
         return Verdict(
@@ -67,6 +82,7 @@ class DbtBuilder(Builder):
             message=result.message or "",
             warning=result.status == "warn",
             sql=sql,
+            inputs=[*inputs],
         )
 
     def _would_bind_to_production(self, check: Check) -> bool:

@@ -9,7 +9,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -24,7 +24,7 @@ Props = Mapping[str, Any]  # one resource of a manifest, as in manifest.json
 _JINJA = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
 _CALL = re.compile(r"(\w+)\s*\(")
 _VAR = re.compile(r"""\b(env_var|var)\s*\(\s*(?:\\?['"]([^'"\\]+)\\?['"]\s*[,)])?""")
-_ONLY_DESCRIPTIVE = {"meta", "tags", "docs", "group", "access", "persist_docs", "description"}
+ONLY_DESCRIPTIVE = {"meta", "tags", "docs", "group", "access", "persist_docs", "description"}
 _UNIT_TEST_PARTS = ("given", "expect", "overrides")
 
 
@@ -62,6 +62,9 @@ class CodeHasher:
                 self._macros[name].append(macro["macro_sql"].replace("\r\n", "\n"))
         root = next(iter(inputs.package_roots))
         own = {macro["name"].split("__")[-1] for macro in macros.values() if macro["package_name"] == root}
+        self.root_macros = {
+            m["macro_sql"].replace("\r\n", "\n") for m in macros.values() if m["package_name"] == root
+        }
         # dbt calls these in place of its built-in macros, so any node may depend on them. A change to a
         # `generate_` macro changes the node's key instead, and tests name their `test_` macro.
         self._overrides = {
@@ -79,7 +82,7 @@ class CodeHasher:
 
     def _hash(self, unique_id: str) -> str:
         node = self._resources[unique_id]
-        config = {name: value for name, value in node["config"].items() if name not in _ONLY_DESCRIPTIVE}
+        config = {name: value for name, value in node["config"].items() if name not in ONLY_DESCRIPTIVE}
         if config.get("publish") in PUBLISH:
             del config["publish"]
         # Unset options are left out, so that a dbt release which adds one rebuilds nothing.
@@ -118,13 +121,17 @@ class CodeHasher:
         _, everything = self._expand(self._resources[unique_id].get("raw_code") or "", set())
         return "get_columns_in_" in everything
 
+    def macros_called_by(self, text: str, implicit: Set[str] = frozenset()) -> list[str]:
+        """The text of each macro that rendering `text` may call, except dbt's own."""
+        called = reachable(self._macros_named_in(text) | implicit, self._calls)
+        return [sql for name in sorted(called) for sql in self._macros[name]]
+
     def _expand(self, text: str, implicit: set[str]) -> tuple[list[str], str]:
         """The macros that `text` may call, and all the text that rendering it may render in turn."""
         templates: set[str] = set()  # dbt renders a var's value when it is read
         while True:
             rendered = "\n".join([text, *sorted(templates)])
-            called = reachable(self._macros_named_in(rendered) | implicit, self._calls)
-            macros = [sql for name in sorted(called) for sql in self._macros[name]]
+            macros = self.macros_called_by(rendered, implicit)
             everything = "\n".join([rendered, *macros])
             values = (json.dumps(value, default=str) for value in self._vars_read_by(everything).values())
             found = {value for value in values if _JINJA.search(value)}
@@ -135,7 +142,7 @@ class CodeHasher:
     def _vars_read_by(self, text: str) -> dict[str, Any]:
         scopes = self._inputs.vars
         names = {name for function, name in _VAR.findall(text) if function == "var"}
-        return {f"var {name}": _values_named(name, scopes) if name else scopes for name in names}
+        return {f"var {name}": values_named(name, scopes) if name else scopes for name in names}
 
     def _settings_read_by(self, text: str) -> dict[str, Any]:
         read = self._vars_read_by(text)
@@ -170,10 +177,10 @@ def is_ephemeral(node: Props) -> bool:
     return node.get("config", {}).get("materialized") == "ephemeral"
 
 
-def _values_named(name: str, scopes: Mapping[str, Any]) -> list[Any]:
+def values_named(name: str, scopes: Mapping[str, Any]) -> list[Any]:
     """A var's value in every scope that sets it."""
     found = [scopes[name]] if name in scopes else []
     for _, scope in sorted(scopes.items(), key=lambda item: str(item[0])):
         if isinstance(scope, Mapping):
-            found += _values_named(name, scope)
+            found += values_named(name, scope)
     return found

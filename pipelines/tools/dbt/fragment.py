@@ -3,14 +3,14 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from dagster import AssetKey
 from dagster_dbt import DagsterDbtTranslator, DagsterDbtTranslatorSettings
 
-from pipelines.core.config import PUBLISH, Config
+from pipelines.core.config import PUBLISH, Config, model_clock_interval
 from pipelines.core.errors import UsageError, suggest
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import (
@@ -26,8 +26,12 @@ from pipelines.core.graph import (
     make_key,
     reachable,
 )
+from pipelines.core.implicit import Input
 from pipelines.tools.dbt.backend import Kind, backend_for, kind_of
 from pipelines.tools.dbt.code_hashes import CodeHasher, ParseInputs, Props, is_ephemeral
+from pipelines.tools.dbt.definitions import ProjectCode, macro_hashes, read_definitions
+from pipelines.tools.dbt.foresight import Foresight
+from pipelines.tools.dbt.trace import Trace, TraceScope
 
 _ASSET_TYPES = ("model", "seed", "snapshot", "source", "function")
 _PERIOD_SECONDS = {"minute": 60, "hour": 3600, "day": 86400}
@@ -49,9 +53,16 @@ class _Translator(DagsterDbtTranslator):
 
 
 class ManifestReader:
-    """Reads a manifest into `fragment`, `keys` by unique id, and the `environment_variables` it names."""
+    """Reads a manifest into `fragment`, `definitions`, `keys` by unique id, and `environment_variables`."""
 
-    def __init__(self, config: Config, project: str, manifest: dict[str, Any], inputs: ParseInputs) -> None:
+    def __init__(
+        self,
+        config: Config,
+        project: str,
+        manifest: dict[str, Any],
+        inputs: ParseInputs,
+        render: Callable[[Trace], None],
+    ) -> None:
         self._config = config
         self._project = project
         self._inputs = inputs
@@ -72,11 +83,15 @@ class ManifestReader:
         self._production_hasher = CodeHasher(
             self._resources, manifest["macros"], replace(inputs, target=target)
         )
+        scope = TraceScope(config, self._engine, ProjectCode(macro_hashes(manifest, inputs), {}, frozenset()))
+        self._foresight = Foresight(scope, self._resources, self._hasher, render)
+        self.definitions = read_definitions(manifest, inputs, self._foresight.scope.code)
         self.keys = {
             unique_id: "/".join(self._translator.get_asset_key(props).path)
             for unique_id, props in self._resources.items()
             if props["resource_type"] in _ASSET_TYPES and not is_ephemeral(props)
         }
+        self._built = {key for id_, key in self.keys.items() if not id_.startswith("source.")}
         self._gates: dict[str, list[str]] = defaultdict(list)  # by the unique id of the guarded model
         self._placeholders: list[Node] = []
         checks = self._checks()
@@ -111,6 +126,18 @@ class ManifestReader:
         """Call this after the node's own hash is computed. Most projects are spared a second hashing."""
         return self._production_hasher.hash(unique_id) if self._hasher.reads_target else ""
 
+    def _own_sources(self, unique_id: str) -> tuple[str, ...]:
+        """The project's own models that a node reads only by `source()`, which in dbt sets no order."""
+        parents = {
+            parent for id_ in self._inlined(unique_id) for parent in self._parents(id_)
+        } & self.keys.keys()
+        referred = {self.keys[id_] for id_ in (*parents, unique_id) if not id_.startswith("source.")}
+        return tuple(sorted({self.keys[parent] for parent in parents} & self._built - referred))
+
+    def _implicit(self, unique_id: str) -> tuple[Input, ...]:
+        found = (read for id_ in sorted(self._inlined(unique_id)) for read in self._foresight.inputs(id_))
+        return tuple(dict.fromkeys(found))
+
     def _file(self, props: Props) -> str:
         path = self._inputs.package_roots[props["package_name"]] / props["original_file_path"]
         return os.path.relpath(path, self._config.root)
@@ -133,6 +160,8 @@ class ManifestReader:
         # On a streaming engine, rebuilding a view would drop the materialized views that read it.
         rebuildable = kind.name == "view" and not capabilities.self_updating_views
         owned = {**props, "group": self._groups.get(props.get("group") or "")}
+        is_built = kind.refresh is not Refresh.EXTERNAL
+        comments = _comments(props) if is_built and kind.has_table else {}
         node = Node(
             key=key,
             kind=kind.name,
@@ -143,6 +172,13 @@ class ManifestReader:
             native_id=unique_id,
             # A model may declare its own table as a source, to read what it built before.
             deps=tuple(dep for dep in self._reads(unique_id) if dep != key),
+            own_sources=self._own_sources(unique_id),
+            implicit=self._implicit(unique_id) if is_built else (),
+            clock_interval=model_clock_interval(
+                (config.get("meta") or {}).get("clock_interval"), self._file(props)
+            ),
+            comments_hash=fingerprint(comments) if comments else "",
+            commented=tuple(comments),
             gates=tuple(gate for id_ in sorted(self._inlined(unique_id)) for gate in self._gates[id_]),
             code_hash=source_hash if is_source else self._hasher.hash(unique_id),
             production_hash="" if is_source else self._production_hash(unique_id),
@@ -228,6 +264,7 @@ class ManifestReader:
             sql="" if props.get("test_metadata") else props.get("raw_code") or "",
             code_hash=self._hasher.hash(props["unique_id"]),
             production_hash=self._production_hash(props["unique_id"]),
+            implicit=self._foresight.inputs(props["unique_id"]),
             docs=Docs(props.get("description") or "", tuple(tags)),
         )
 
@@ -265,6 +302,14 @@ def _publish(config: Props, file: str) -> str | None:
     if given[0] not in PUBLISH and (hint := suggest(str(given[0]).lower(), PUBLISH)):
         raise UsageError(f"{file}: publish is '{given[0]}'.{hint}")
     return next((value for value in given if value in PUBLISH), None)
+
+
+def _comments(props: Props) -> dict[str, str]:
+    """The descriptions that `persist_docs` stores, by column, with "" for the table."""
+    wanted = props["config"].get("persist_docs") or {}
+    described = {"": props} if wanted.get("relation") else {}
+    described |= props.get("columns", {}) if wanted.get("columns") else {}
+    return {name: each["description"] for name, each in described.items() if each.get("description")}
 
 
 def _unquoted(props: Props) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import os
 import pickle
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,6 +25,7 @@ from pipelines.core.requests import Request
 from pipelines.core.secrets import has_secret
 from pipelines.core.workspace import LoadedProject
 from pipelines.files import files_digest, files_stamp, write_atomically
+from pipelines.tools.dbt.definitions import Definitions
 from pipelines.tools.dbt.settings import DbtSettings
 from pipelines.tools.dbt.variables import refuse_variables
 
@@ -50,6 +51,7 @@ class _Parsed:
     manifest: bytes
     reads_secret: bool
     keeps_turn: bool  # it has on-run-start hooks or Python models, during which dbt cannot step aside
+    definitions: Definitions
     fails_fast: bool = False
 
 
@@ -58,9 +60,8 @@ def _own_code() -> str:
     """A hash of the code that shapes a parse. Any installed engine may define a materialization."""
     here = Path(__file__).parent
     engines = [_package_digest(point.module) for _, point in sorted(engine_types().items())]
-    return fingerprint(
-        files_digest(here.parents[1] / "core"), files_digest(here), engines, version("dbt-core")
-    )
+    folders = [files_digest(folder) for folder in (here, here.parents[1] / "core", here.parents[1] / "sql")]
+    return fingerprint(folders, (here.parent / "sql_inputs.py").read_bytes(), engines, version("dbt-core"))
 
 
 def _package_digest(module: str) -> str:
@@ -105,6 +106,8 @@ class DbtProject(LoadedProject):
         self._parsed = self._cached() or self._parse()
         self.fragment = self._parsed.fragment
         self.keys = self._parsed.keys
+        self.definitions = self._parsed.definitions
+        self.definition_hash = cache(self.definitions.hash)  # type: ignore[method-assign]
         self.encoded_manifest = self._parsed.manifest
         self.reads_secret = self._parsed.reads_secret  # so nothing that it renders is written to a file
         # Loading a manifest takes seconds, so the runner is kept, with the names that it was made for.
@@ -183,6 +186,7 @@ class DbtProject(LoadedProject):
         from pipelines.tools.dbt.backend import backend_for
         from pipelines.tools.dbt.fragment import ManifestReader
         from pipelines.tools.dbt.internals.invocation import Invocation, encode_manifest, manifest_json
+        from pipelines.tools.dbt.internals.offline import render_offline
 
         self.settings.work_dir.mkdir(parents=True, exist_ok=True)
         with FileLock(self.settings.work_dir / "parse.lock"):
@@ -194,7 +198,8 @@ class DbtProject(LoadedProject):
             folders = invocation.source_folders()
             digest = self._digest(folders)
             manifest, inputs = invocation.parse()
-            reader = ManifestReader(self._config, self.name, manifest_json(manifest), inputs)
+            render = partial(render_offline, invocation, manifest)
+            reader = ManifestReader(self._config, self.name, manifest_json(manifest), inputs, render)
             read = {*inputs.environment_variables, *reader.environment_variables}
             reads_secret = has_secret([*map(os.environ.get, read), str(self.settings.vars or "")])
             variables, encoded = _variables({*read, *_READ_WHEN_PARSING}), encode_manifest(manifest)
@@ -203,7 +208,15 @@ class DbtProject(LoadedProject):
                 for node in manifest.nodes.values()
             )
             parsed = _Parsed(
-                folders, digest, variables, reader.fragment, reader.keys, encoded, reads_secret, keeps_turn
+                folders,
+                digest,
+                variables,
+                reader.fragment,
+                reader.keys,
+                encoded,
+                reads_secret,
+                keeps_turn,
+                reader.definitions,
             )
             parsed = replace(parsed, fails_fast=invocation.flags.FAIL_FAST)
             # A macro may have put the secret into the manifest in any form.

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from click import ClickException
+from dbt import tracking
 from dbt.adapters.factory import FACTORY, get_adapter_package_names
 from dbt.cli.exceptions import DbtUsageException
 from dbt.cli.flags import Flags
@@ -44,6 +45,7 @@ from pipelines.core.errors import UsageError
 from pipelines.core.footprint import Footprint
 from pipelines.core.turns import opened
 from pipelines.tools.dbt.code_hashes import ParseInputs
+from pipelines.tools.dbt.internals import tracing
 from pipelines.tools.dbt.internals.patches import Globals, project_globals, swapped_in
 from pipelines.tools.dbt.settings import DbtSettings
 
@@ -149,7 +151,7 @@ class Invocation:
         self.overrides = overrides
         self.footprint = footprint
         self.adapter: Any = None
-        self._globals = project_globals(settings.work_dir if saves_sql else None)
+        self._globals = project_globals(settings.work_dir if saves_sql else None) | tracing.PATCHES
         self._globals |= {at: copy(value) for at, value in overrides.patches.items()}
         self.state = partial(swapped_in, self._globals)
         with self._own_globals(), _project_errors(settings):
@@ -208,6 +210,7 @@ class Invocation:
         with opened(self.state, self.footprint):
             ctx_set_event_manager(_LogForwarder(log))
             reset_invocation_id()
+            tracking.active_user = tracking.User(None)  # it holds `run_started_at`
             token = context.set(InvocationContext(os.environ))
             try:
                 yield

@@ -1,7 +1,6 @@
 """Runs one dbt node at a time, through dbt's own runners, on a manifest that stays loaded."""
 
 import pickle
-import re
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -36,6 +35,7 @@ from pipelines.tools.dbt.internals.invocation import (
     set_flag,
     without_colours,
 )
+from pipelines.tools.dbt.internals.tracing import Watched
 from pipelines.tools.dbt.lent_connection import LentConnection
 from pipelines.tools.dbt.seeds import tidy_seed
 
@@ -83,15 +83,6 @@ class _Task(BuildTask):
         return super().call_runner(runner)
 
 
-def _may_use_graph(manifest: Any) -> bool:
-    """Restoring a large project's `graph` takes time, and most projects never name it."""
-    own = (macro for macro in manifest.macros.values() if macro.package_name != "dbt")
-    texts = [macro.macro_sql for macro in own]
-    for node in manifest.nodes.values():
-        texts += [node.raw_code, str(node.config.get("pre_hook")), str(node.config.get("post_hook"))]
-    return any(re.search(r"\bgraph\b", text or "") for text in texts)
-
-
 @contextmanager
 def _tidied(seed: Any) -> Iterator[None]:
     """Points a seed at a tidied copy of its file, if it needs one."""
@@ -134,7 +125,7 @@ class NodeRunner:
             self.adapter.set_macro_resolver(manifest)
         # Macros keep state by changing `graph` and vars, and expect each invocation to begin without it.
         shared = [invocation.config.cli_vars, *(project.vars.vars for project in projects)]
-        shared += [manifest.flat_graph] if _may_use_graph(manifest) else []
+        self._graph = manifest.flat_graph
         self._pristine = [(values, pickle.dumps(values)) for values in shared]
         self._ephemeral = {id_: node for id_, node in manifest.nodes.items() if node.is_ephemeral_model}
         self._hooks = {id_: node for id_, node in manifest.nodes.items() if node.resource_type == "operation"}
@@ -189,6 +180,7 @@ class NodeRunner:
         set_flag(self.invocation.flags, "full_refresh", full_refresh)
         # dbt stores compiled SQL on these nodes, and each invocation must compile them anew.
         self.manifest.nodes.update(deepcopy({**self._ephemeral, **self._hooks}))
+        self.manifest.flat_graph = Watched(self._graph)
         for values, saved in self._pristine:
             values.clear()
             values.update(pickle.loads(saved))
@@ -225,11 +217,17 @@ class NodeRunner:
             with aside():
                 yield
             if self.has_end_hooks:
-                results = [result for result in self._task.node_results if result.thread_id != "main"]
-                schemas = {(r.node.database, r.node.schema) for r in results if r.status == RunStatus.Success}
-                extras = {"schemas": [name for _, name in schemas], "database_schemas": [*schemas]}
                 with aside(), closing(), turn(invocation.state):
-                    self._run_hooks(RunHookType.End, {**extras, "results": results})
+                    self._run_hooks(RunHookType.End, self._results_for_hooks())
+
+    def _results_for_hooks(self) -> dict[str, Any]:
+        """As in dbt, each node has one result, although we may have had dbt run it in several steps."""
+        ran = (result for result in self._task.node_results if result.thread_id != "main")
+        results = list({result.node.unique_id: result for result in ran}.values())
+        passed = (r.node for r in results if r.status not in ("error", "fail", "skipped"))
+        schemas = sorted({(node.database, node.schema) for node in passed if node.is_relational}, key=str)
+        names = list(dict.fromkeys(name for _, name in schemas))
+        return {"results": results, "schemas": names, "database_schemas": schemas}
 
     @contextmanager
     def _connection(self, name: str = "master", node: Any = None) -> Iterator[None]:
@@ -346,6 +344,26 @@ class NodeRunner:
         if all(result.node.unique_id != unique_id for result in self._task.node_results):
             result = RunResult(RunStatus.Success, [], "retry", 0, {}, "OK", None, self.nodes[unique_id])
             self._task.node_results.append(result)
+
+    def count_as_skipped(self, unique_ids: Collection[str]) -> None:
+        """Puts the nodes that a failure held back among the `results` that on-run-end hooks get."""
+        ran = {result.node.unique_id for result in self._task.node_results}
+        for unique_id in (each for each in unique_ids if each not in ran):
+            self._task.node_results.append(
+                RunResult.from_node(self.nodes[unique_id], RunStatus.Skipped, None)
+            )
+
+    def persist_docs(self, unique_id: str) -> None:
+        """Stores a node's descriptions in its existing table, as its materialization would."""
+
+        def run(node: Any) -> None:
+            with self._connection(node.unique_id, node):
+                context = generate_runtime_model_context(node, self.invocation.config, self.manifest)
+                context["persist_docs"](context["load_relation"](context["this"]), context["model"])
+                if self.adapter.connections.get_thread_connection().transaction_open:
+                    self.adapter.commit_if_has_connection()
+
+        self._in_turn(run, self._copy_of(unique_id, False))
 
     def failures_table(self, unique_id: str) -> Relation | None:
         """The table or view in which a test stores its failing rows, if it does."""

@@ -1,0 +1,151 @@
+"""Turns what dbt does while it renders and runs one node into that node's implicit inputs."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+from pipelines.core.config import Config
+from pipelines.core.graph import Relation
+from pipelines.core.implicit import ANY_KEY, CLOCK, Input, InputKind, InputLog
+from pipelines.core.naming import production_name
+from pipelines.core.secrets import has_secret
+from pipelines.core.turns import stepping_aside
+from pipelines.state.implicit import LOCAL_ZONE
+from pipelines.tools.dbt.definitions import ProjectCode
+from pipelines.tools.sql_inputs import SqlInputs, sql_inputs, table_input
+
+_CLOCK_IN_JINJA = re.compile(r"\b(run_started_at|utcnow)\b|\.(?:now|today)\s*\(")
+_MOMENT = re.compile(r"'\d{4}-\d\d-\d\d([ T](?!00:00:00)\d\d:\d\d[^']*)?[^']*'")
+
+
+@dataclass(frozen=True)
+class TraceScope:
+    """What is the same for all of a project's nodes."""
+
+    config: Config
+    engine: str
+    code: ProjectCode
+
+
+class Trace:
+    """One node's trace. `internals/tracing.py` calls it, in the thread that runs the node."""
+
+    def __init__(self, scope: TraceScope, unique_id: str, log: InputLog) -> None:
+        self.unique_id = unique_id
+        self.is_rendering = False  # the node's own SQL, as opposed to its materialization and hooks
+        self.has_rendered = False
+        self.is_muted = False  # while dbt's own code does the reading
+        self.macro_texts: list[str] = []  # of those that rendering has called
+        self.own_table: Relation | None = None
+        self.scope = scope
+        self._capabilities = scope.config.engines[scope.engine].capabilities
+        self._log = log
+        self._seen: set[Input] = set()
+        self._iterated: set[tuple[str, ...]] = set()
+        self._tables: set[Relation] = set()  # those whose rows are inputs
+        self._written: set[Relation] = set()
+        self._copies: list[set[Input]] = []
+
+    def add(self, read: Input) -> None:
+        for copy in self._copies:
+            copy.add(read)
+        if read not in self._seen:
+            self._seen.add(read)
+            with (
+                nullcontext() if read.kind is InputKind.DEFINITION else stepping_aside()
+            ):  # it asks the engine
+                self._log.add(read)
+
+    @contextmanager
+    def copying(self) -> Iterator[set[Input]]:
+        """Gives all that is added during the block."""
+        self._copies.append(set())
+        try:
+            yield self._copies[-1]
+        finally:
+            self._copies.pop()
+
+    def definition(self, *path: str) -> None:
+        """What is read of one entry in a loop counts for all its entries, which keeps the record small."""
+        if self.is_muted:
+            return
+        general: tuple[str, ...] = ()
+        for key in path:
+            general += (ANY_KEY if general in self._iterated else key,)
+        if path[-1] == ANY_KEY:
+            self._iterated.add(general[:-1])
+        self.add(Input(InputKind.DEFINITION, general))
+
+    def table(self, kind: InputKind, written: Relation, *, rendered: bool = True) -> None:
+        table = self._physical(written)
+        if (
+            not table.schema
+            or table in self._written
+            or (self.own_table and table == self._physical(self.own_table))
+        ):
+            return
+        if kind is InputKind.ROWS and table.name.lower() in self.scope.code.written:
+            return
+        self._tables.update([table] * (kind is InputKind.ROWS))
+        self.add(table_input(kind, table, rendered=rendered))
+
+    def schema(self, name: str, database: str | None) -> None:
+        place = self._physical(Relation(name, "", database))
+        self.add(Input(InputKind.TABLES, (place.schema, *filter(None, [place.database])), True))
+
+    def before_statement(self, sql: str) -> None:
+        """A table that the node itself writes is no input, or each build would call for another."""
+        if not (self.is_rendering or self._tables):
+            return
+        found = self._scan(sql)
+        for table in map(self._physical, found.written):
+            self._written.add(table)
+            for rendered in (False, True):
+                self._log.discard(table_input(InputKind.ROWS, table, rendered=rendered))
+        if self.is_rendering:
+            self.add_sql(found, rendered=True)
+
+    def after_statement(self, sql: str) -> None:
+        if self.is_rendering and self._scan(sql).is_catalog_query and not has_secret([sql]):
+            self.add(Input(InputKind.CATALOG, (sql.strip(),), True))
+
+    def compiled(self, sql: str) -> None:
+        self.add_sql(self._scan(sql), rendered=False)
+
+    def clock_in_jinja(self, template: str, sql: str) -> None:
+        """Jinja's clock shows in the SQL as dates and times that the template does not have."""
+        if not (used := _CLOCK_IN_JINJA.search(template)):
+            return
+        moments = [found for found in _MOMENT.finditer(sql) if found[0] not in template]
+        if not moments or not all(found[1] for found in moments):
+            self.add(Input(InputKind.DATE, ("UTC" if used[1] else LOCAL_ZONE,), True))
+        if times := {found[0] for found in moments if found[1]}:
+            as_sql = _MOMENT.sub(lambda found: " now()" if found[0] in times else found[0], sql)
+            for read in self._scan(as_sql).others:
+                if read.kind in CLOCK:
+                    self.add(read._replace(rendered=True))
+
+    def add_sql(self, found: SqlInputs, *, rendered: bool) -> None:
+        for table in found.read:
+            self.table(InputKind.ROWS, table, rendered=rendered)
+        for read in found.others:
+            if not has_secret(read.subject):
+                self.add(read._replace(rendered=rendered))
+        for name in {
+            each.name.lower() for each in (*found.read, *found.called)
+        } & self.scope.code.created.keys():
+            self.add(Input(InputKind.DEFINITION, ("hook", name)))
+
+    def _scan(self, sql: str) -> SqlInputs:
+        return sql_inputs(sql, self._capabilities, self._capabilities.dialect)
+
+    def _physical(self, table: Relation) -> Relation:
+        config, engine = self.scope.config, self.scope.engine
+        if table.schema and not table.database and config.engines[engine].is_attached(table.schema):
+            table = Relation("", table.name, table.schema)
+        schema, database = (
+            table.schema or self._capabilities.default_schema,
+            config.key_database(engine, table.database),
+        )
+        return production_name(config, engine, Relation(schema, table.name, database))
