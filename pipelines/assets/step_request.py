@@ -9,7 +9,7 @@ from pipelines.core.graph import CheckKind, Graph
 from pipelines.core.requests import Request
 from pipelines.dagster_internals.runs import is_manual_reexecution
 from pipelines.dagster_internals.steps import RunStep
-from pipelines.sensors.run_requests import ONLY_OUTDATED_TAG, step_ids
+from pipelines.sensors.run_requests import ONLY_OUTDATED_TAG, QUICK_TAG, step_ids
 
 
 def ids_of(graph: Graph, keys: Collection[AssetKey | AssetCheckKey]) -> frozenset[str]:
@@ -54,5 +54,6 @@ def step_request(step: RunStep, graph: Graph) -> tuple[Request, frozenset[str]]:
         stopped=failed | skipped,
         elsewhere=ids_of(graph, step.checks_of_other_steps()),
         done=ids_of(graph, step.earlier_successes()),
+        quick=only_outdated and QUICK_TAG in step.run.tags,
     )
     return request, skipped

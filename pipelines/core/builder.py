@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from pipelines.core.engine import Row
 from pipelines.core.graph import Check, Node, Relation, Step
@@ -45,6 +45,7 @@ class Built:
     hooks_follow: bool = False  # `Builder.finish` must pass before the build counts as complete
     signal: str = ""  # a transfer's table's signal as it left it, by which others' writes are noticed
     source_signal: str = ""  # its source's signal, as of the rows that it read
+    estimated: bool = False  # a transfer copied the rows that were known to have changed, and sought no more
     # The executor fills these in.
     table: str = ""  # its physical name
     version: str = ""
@@ -66,6 +67,13 @@ class SourceChecks(Protocol):
 
     def opened(self) -> AbstractContextManager[Callable[[Relation | None], None]]:
         """Gives a function that runs the checks on a copy of the source, or on the source, and may raise."""
+
+
+class ChangedRows(NamedTuple):
+    """The rows that one build of an incremental wrote, for a transfer that has its version before."""
+
+    where: str  # a condition that selects them
+    totals: Sequence[int] | None  # their sums as the table's checks saw them, if it has checks
 
 
 @dataclass(frozen=True)
@@ -92,8 +100,14 @@ class Attempt:
     before_statement: Callable[[Sequence[Any]], None] = lambda tokens: None
     before_reading: Callable[[], None] = lambda: None
     has_checks: bool = False  # if not, staging a write only to check it is wasted work
-    source_checks: SourceChecks | None = None  # for a transfer
     inputs: InputLog = field(default_factory=InputList)  # takes what the build reads besides its dependencies
+    # An incremental calls this with its staging table, as SQL, unless `before_statement` shows it.
+    before_merging: Callable[[str], None] = lambda staging: None
+    # The rest are for a transfer.
+    source_checks: SourceChecks | None = None
+    is_quick: bool = False  # it need not scan a large destination for others' writes
+    changed_rows: ChangedRows | None = None
+    may_follow_cursor: bool = False  # it is enough to copy a large source's rows above the cursor
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 from pipelines.core.errors import EngineError, UsageError
 from pipelines.core.footprint import Footprint
 from pipelines.core.graph import Relation
+from pipelines.core.hints import Hint, Sums
 from pipelines.core.record_table import RecordTable
 from pipelines.core.settings import Capabilities, EngineSettings
 
@@ -103,6 +104,24 @@ class Signals(ABC):
 
         While it stays the same, no table's signal needs to be read again.
         """
+        return None
+
+    # An engine that has the following keeps a large table's cost in proportion to its changes.
+
+    def commits(self) -> Hashable | None:
+        """Like `stamp`, but may cost a query, and need not differ when only a view's rows do."""
+        return self.stamp()
+
+    def hints(self, cursors: Mapping[Relation, str | None]) -> dict[Relation, Hint]:
+        """A quick look at those of some tables that are large. Each exists, and may have a cursor column."""
+        return {}
+
+    def sweep(self, cursors: Mapping[Relation, str | None]) -> dict[Relation, Hint]:
+        """Like `hints`, for small tables too, in one round trip. It leaves out views and missing tables."""
+        return {}
+
+    def sums(self, relation: Relation, where: str) -> Sums | None:
+        """The part of a signal that comes from the rows that meet a condition. It calls the table `t`."""
         return None
 
 
@@ -269,6 +288,13 @@ class Engine(ABC, Generic[Settings]):
     def row_count(self, relation: Relation) -> int | None:
         """A table's size, or None where counting is not worth its cost."""
         return self.query(f"SELECT count(*) AS n FROM {self.render(relation)}")[0]["n"]
+
+    def quick_row_count(self, relation: Relation) -> int | None:
+        """Like `row_count`, but None if it would take a scan of a large table."""
+        return self.row_count(relation)
+
+    def index(self, relation: Relation, key: Sequence[str]) -> None:
+        """Indexes a table of ours by the key that it is merged on, if that helps and it has no such index."""
 
     def estimate_bytes(self, sql: str) -> int | None:
         """What a query would be billed for, where the engine can say without running it."""

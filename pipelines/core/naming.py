@@ -1,6 +1,6 @@
 """Physical names, shared by dbt, SQLX, transfers and state."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -85,3 +85,11 @@ def written_schemas(config: Config, graph: Graph) -> set[SchemaId]:
             if node.tool == "dbt" and node.project
         ),
     }
+
+
+def columns_named(names: Iterable[str], columns: Collection[str]) -> list[str] | None:
+    """The columns that a user's names stand for, or None if one is an expression or is missing."""
+    folded = {column.lower(): column for column in columns}
+    bare = [name.strip().strip('"`') for name in names]
+    found = [name if name in columns else folded.get(name.lower(), "") for name in bare]
+    return found if all(found) else None

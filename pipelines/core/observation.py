@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Check, CheckKind, Graph, Node, Refresh, Step, adds_again
+from pipelines.core.hints import Hint
 from pipelines.core.implicit import (
     CLOCK,
     NO_NEW_ROWS,
@@ -39,6 +40,7 @@ class Cause(Enum):
     COMMENTED = "a description was added or removed"
     INPUT_PLANNED = "{} will be rebuilt"
     UNVERIFIED = "an earlier release built it, and it has not been compared with its source since"
+    ESTIMATED = "it last ran after a quick look at a large table, which may have missed a change"
     INVALIDATED = "a table that it reads was replaced"
 
 
@@ -59,7 +61,10 @@ class Observation:
 
     graph: Graph
     records: dict[Step, Record] = field(default_factory=dict)
+    is_quick: bool = False  # it is enough that a step has seen what a quick look shows
     # The rest are by asset key.
+    hints: dict[str, Hint] = field(default_factory=dict)  # of the tables that are large
+    estimated: set[str] = field(default_factory=set)  # those whose signals stand on their hints alone
     signals: dict[str, str] = field(default_factory=dict)  # of the tables that are watched
     column_hashes: dict[str, str] = field(default_factory=dict)  # of the tables that some views read
     missing: set[str] = field(default_factory=set)
@@ -128,8 +133,13 @@ class Observation:
         changed = [key for key in {**inputs, **record.inputs} if inputs.get(key) != record.inputs.get(key)]
         if record.source_signal and not changed:  # a hand edit changes the signal, and not the version
             copied = record.source_signal
-            changed = [key for key in step.reads if self.signals.get(key, copied) != copied]
-        return Reason(Cause.INPUT_CHANGED, tuple(changed)) if changed else self._why_implicitly_stale(step)
+            exact = [key for key in step.reads if key not in self.estimated]
+            changed = [key for key in exact if self.signals.get(key, copied) != copied]
+        if changed:
+            return Reason(Cause.INPUT_CHANGED, tuple(changed))
+        if record.estimated and not self.is_quick:
+            return Reason(Cause.ESTIMATED)
+        return self._why_implicitly_stale(step)
 
     def _why_implicitly_stale(self, step: Step) -> Reason | None:
         changed = self.changed_implicit(step)
@@ -172,6 +182,12 @@ class Observation:
         """The keys of the assets whose rows a view's SQL was rendered from."""
         recorded = map(input_named, self.record(view).implicit or ())
         return [read.subject[0] for read in recorded if read.kind is InputKind.ASSET]
+
+    def reads_estimate(self, step: Step) -> bool:
+        """Whether a step's result depends on a table that has had only a quick look."""
+        if not self.estimated or (isinstance(step, Node) and step.refresh is Refresh.LIVE):
+            return False
+        return not self.estimated.isdisjoint(self.graph.through_views(self.inputs(step).keys() & step.reads))
 
     def rejection_hash(self, node: Node) -> str:
         """Differs whenever a build that failed its checks might now pass them."""

@@ -15,6 +15,7 @@ _SINCE_FORMAT_2 = {
     "source_signal",
     "source_code",
     "implicit",
+    "estimated",
 }  # a record without these is stored as format 1
 MODEL_HOOKS, PROJECT_HOOKS = "model", "project"
 _FIRST_RETRY_SECONDS = 2
@@ -32,6 +33,7 @@ class Record:
     signal: str = ""  # the table's signal after a transfer, or before a check that guards one
     source_signal: str = ""  # the signal of a transfer's source, as of the rows that it read
     source_code: str = ""  # `Graph.source_code`, by which a branch sees that it has moved a source
+    estimated: bool = False  # it ran after a quick look at a large table, which may have missed a change
     detail: Mapping[str, Any] = field(default_factory=dict)  # the builder's own notes
     building: bool = False  # a build began, and its end was not recorded
     creating: bool = False  # that build began with no table, so any rows there now came from it

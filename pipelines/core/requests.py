@@ -22,6 +22,7 @@ class Request:
     stopped: frozenset[str] = frozenset()  # assets that the run failed to build before this part
     elsewhere: frozenset[str] = frozenset()  # checks that another part runs, once it has built their tables
     done: frozenset[str] = frozenset()  # steps that succeeded in an earlier attempt
+    quick: bool = False  # large tables get a quick look in place of a scan
 
     @property
     def ids(self) -> frozenset[str]:

@@ -6,19 +6,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from pipelines.core.builder import Attempt, Builder, Built, RunContext
+from pipelines.core.builder import Attempt, Builder, Built, ChangedRows, RunContext
 from pipelines.core.cancellation import stop_if_cancelled
 from pipelines.core.engine import Claim
 from pipelines.core.fingerprints import fingerprint
-from pipelines.core.graph import Check, Node, Relation
+from pipelines.core.graph import Check, Node, Refresh, Relation
 from pipelines.core.implicit import Input, InputKind, data_inputs, input_named, repeated_version
 from pipelines.core.observation import Cause, Reason
 from pipelines.core.records import MODEL_HOOKS, PROJECT_HOOKS, Record
+from pipelines.execution.changed_rows import StagedKeys
 from pipelines.execution.landing import has_landed, mark_before_append
 from pipelines.execution.outcomes import Outcomes
 from pipelines.execution.publish_checks import PublishChecks, Rejected
 from pipelines.execution.source_checks import TransferSourceChecks
 from pipelines.execution.source_readings import StepReading
+from pipelines.sql.tokens import Token
 from pipelines.state.implicit import StepInputs
 
 _MUST_BUILD = (Cause.REQUESTED, Cause.MISSING, Cause.INVALIDATED)
@@ -54,6 +56,8 @@ class AssetBuild:
         self._changed = observed.changed_implicit(node)
         self._inputs = StepInputs(run.workspace, run.names, observed, node)
         self._is_forced = False
+        self._staged_keys = StagedKeys(run, observed, node)
+        self._changed_rows: dict[Node, ChangedRows] = {}
 
     def is_already_written(self, reason: Reason) -> bool:
         """Whether the table is already as this build would leave it. Building again might double its rows."""
@@ -118,7 +122,9 @@ class AssetBuild:
             record = self._record_of(built)
             seconds = time.monotonic() - started - sum(result.seconds for result in checks.results)
             outcomes.record_build(node, built, record, is_stored=record == self._committed)
-            if reason.cause is Cause.UNVERIFIED and not built.changed:
+            if not built.from_scratch:
+                outcomes.changed_rows.update(self._changed_rows)
+            if reason.cause in (Cause.UNVERIFIED, Cause.ESTIMATED) and not built.changed:
                 return
             outcomes.checked_signals.after_publishing(node, [result.check for result in checks.results])
             if not built.skipped:
@@ -151,7 +157,8 @@ class AssetBuild:
             commit=self._commit,
             check=partial(self._check, checks),
             before_append=self._before_append,
-            before_statement=self._reading.before_statement,
+            before_statement=self._before_statement,
+            before_merging=self._staged_keys.before_merging,
             before_reading=self._reading.before_reading,
             has_checks=bool(checks.checks),
             inputs=self._inputs,
@@ -159,11 +166,27 @@ class AssetBuild:
         if node.tool != "transfer":
             return attempt
         signals, note = outcomes.checked_signals, outcomes.record_source_check
+        source_checks = TransferSourceChecks(run, self._builder, node, signals, checks, note)
+        graph = self._observed.graph
+        stored = {
+            key for key in graph.through_views(node.deps) if graph.nodes[key].refresh is not Refresh.LIVE
+        }
+        is_estimated = bool(stored) and stored <= self._observed.estimated
         return replace(
-            attempt, source_checks=TransferSourceChecks(run, self._builder, node, signals, checks, note)
+            attempt,
+            source_checks=source_checks,
+            is_quick=self._observed.is_quick,
+            changed_rows=outcomes.changed_rows.get(node),
+            # Checks might fail on a part of a change, or not have seen it.
+            may_follow_cursor=is_estimated and not (source_checks or checks.checks),
         )
 
+    def _before_statement(self, tokens: Sequence[Token]) -> None:
+        self._staged_keys.before_statement(tokens)
+        self._reading.before_statement(tokens)
+
     def _check(self, checks: PublishChecks, staged: Relation | None) -> None:
+        self._changed_rows = {} if staged else self._staged_keys.changed_rows()
         self._outcomes.checked_signals.before_publishing(self._node, checks.checks, staged)
         checks.run(staged)
         self._reading.after_reading()
@@ -210,6 +233,7 @@ class AssetBuild:
             signal=built.signal,
             source_signal=built.source_signal,
             source_code=self._observed.graph.source_code(node),
+            estimated=built.estimated or self._observed.reads_estimate(node),
             detail=built.detail,
             hooks=[MODEL_HOOKS] * built.hooks_follow + [PROJECT_HOOKS] * self._builder.has_closing_hooks,
         )

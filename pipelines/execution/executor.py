@@ -3,6 +3,7 @@
 import uuid
 from concurrent.futures import Future
 from contextlib import ExitStack
+from functools import partial
 
 from pipelines.core.builder import RunContext
 from pipelines.core.cancellation import in_thread, interruptibly, stop_if_cancelled
@@ -20,6 +21,7 @@ from pipelines.execution.feeders import prime_streams
 from pipelines.execution.outcomes import Outcomes
 from pipelines.execution.pipeline import StepPipeline
 from pipelines.execution.queue import StepQueue
+from pipelines.state.estimates import Estimates
 from pipelines.state.observer import Observer
 from pipelines.state.upgrade import store_upgraded_records
 from pipelines.workspace import Workspace
@@ -81,7 +83,7 @@ class Execution:
         )
         self._cancellation = workspace.cancellation()
         self._running: Future[Report] | None = None
-        self._recent_signals: dict[str, str] | None = None
+        self._recent: Observation | None = None  # its signals serve again, unless the run had to wait
         self.report = Report()
         # What the run goes by, from the time that its listener is told of the plan.
         self.observed, self.plan = Observation(names.graph), Plan()
@@ -134,18 +136,20 @@ class Execution:
         observer = Observer(workspace, run.names)
         if self._request.assets:
             prime_streams(workspace, run.names, planner.scope)
-        observed = observer.observe(planner.scope)
+        observe = partial(observer.observe, planner.scope, quick=self._request.quick, to_build=True)
+        observed = observe()
         if run.writable:
             store_upgraded_records(workspace, run.names, observed)
+            Estimates(workspace, run.names).store_exact_looks(observed)
         plan = planner.plan(observed)
         to_claim: set[Step] = set()
         while not plan.may_run <= to_claim:
             to_claim |= plan.may_run  # it only grows, so the loop ends however the inputs change
-            self._recent_signals = observed.signals
+            self._recent = observed
             steps = to_claim if run.writable else ()
             with claimed(workspace, run.names, steps, self._on_wait) as claims:
                 # Another run may have finished some of the work, or made more, before the claim.
-                observed = observer.observe(planner.scope, self._recent_signals)
+                observed = observe(self._recent)
                 plan = planner.plan(observed)
                 if plan.may_run <= to_claim:
                     self.observed, self.plan = observed, plan
@@ -162,7 +166,7 @@ class Execution:
         return self.report
 
     def _on_wait(self, engine: str) -> None:
-        self._recent_signals = None
+        self._recent = None
         self._held.close()
         self._run.log(f"Waiting for another run that is writing to these tables on {engine}.")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from pipelines.core.builder import Built, RunContext
+from pipelines.core.builder import Built, ChangedRows, RunContext
 from pipelines.core.engine import Claim
 from pipelines.core.errors import Cancelled, EngineError
 from pipelines.core.graph import Check, CheckKind, Node, Refresh, Step
@@ -37,6 +37,9 @@ class Outcomes:
         self.report = report
         self.observer = Observer(run.workspace, run.names)
         self.checked_signals = CheckedSignals(run, observed)
+        self.changed_rows: dict[
+            Node, ChangedRows
+        ] = {}  # for each transfer, what this run wrote to its source
         self.recorder = Recorder(
             StepRecords(run.workspace, run.names, claims) if run.writable else None, observed
         )
@@ -64,6 +67,7 @@ class Outcomes:
         elif node.self_changing and not built.skipped:
             with suppress(EngineError):
                 observed.signals[node.key] = self.observer.signal(node)
+                observed.estimated.discard(node.key)
 
     def record_source_check(self, result: CheckResult) -> None:
         """A transfer has run a check again. Listeners hear of each check at most once in a run."""
@@ -80,6 +84,7 @@ class Outcomes:
         if check.kind in (CheckKind.DATA, CheckKind.UNIT):
             record = Record("ran", check.code_hash, inputs, signal=self.checked_signals.noted.get(check, ""))
             record = replace(record, implicit=self._implicit_inputs(result))
+            record = replace(record, estimated=self.observed.reads_estimate(check))
             if result.is_error:
                 streak = replace(record, failures=before.failures, failed_code=before.failed_code)
                 record = streak.after_failure(check.code_hash, time.time())
@@ -149,7 +154,9 @@ class Outcomes:
         built = replace(built, table=str(relation))
         if node.has_table:
             with suppress(EngineError, Cancelled), engine.session():  # the build stands without these
-                rows = engine.row_count(relation) if node.refresh is Refresh.STORED else None
+                count = engine.row_count if built.from_scratch else engine.quick_row_count
+                is_counted = node.refresh is Refresh.STORED and "row_count" not in built.metadata
+                rows = count(relation) if is_counted else None
                 size = {} if rows is None else {"row_count": rows}
                 built = replace(built, metadata={**size, **built.metadata}, columns=engine.columns(relation))
         self.report.built[node.key] = built

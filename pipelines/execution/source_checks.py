@@ -40,11 +40,13 @@ class CheckedSignals:
         # An external table's signal is among its checks' inputs already.
         guards = (check for checks in observed.graph.source_checks.values() for check in checks)
         self._guards = {check for check in guards if not nodes[check.asset].external}
+        # For these, `ChangedRows` says what the checks saw.
+        self._unscanned = observed.hints.keys() if observed.is_quick else ()
         self._by_version: dict[tuple[str, str], str] = {}
         self.noted: dict[Check, str] = {}
 
     def before_check(self, check: Check) -> None:
-        if check in self._guards:
+        if check in self._guards and check.asset not in self._unscanned:
             version = check.asset, self._observed.version(check.asset)
             with suppress(EngineError):  # the check will report it
                 self._by_version[version] = self._by_version.get(version) or self.read(check.asset)
@@ -64,7 +66,8 @@ class CheckedSignals:
                 self.before_check(check)
 
     def _guards_on(self, node: Node, checks: Iterable[Check]) -> list[Check]:
-        return [check for check in checks if check in self._guards and check.asset == node.key]
+        own = [check for check in checks if check in self._guards and check.asset == node.key]
+        return [] if node.key in self._unscanned else own
 
     def read(self, key: str) -> str:
         return self._observer.signal(self._observed.graph.nodes[key])
@@ -76,7 +79,8 @@ class CheckedSignals:
             return None
         if check in self._guards:
             return record.signal
-        return observed.signals.get(check.asset) if record.inputs == observed.inputs(check) else None
+        is_known = record.inputs == observed.inputs(check) and not record.estimated
+        return observed.signals.get(check.asset) if is_known else None
 
 
 class TransferSourceChecks(SourceChecks):

@@ -24,7 +24,9 @@ class SourceReadings:
         self.run = run
         self.observed = observed
         self._observer = Observer(run.workspace, run.names)
-        self._watched = [node for key in observed.signals if (node := observed.graph.nodes[key]).watched]
+        # What is built on an estimate runs again after an exact look, whatever it read.
+        exact = observed.signals.keys() - observed.estimated
+        self._watched = [node for key in exact if (node := observed.graph.nodes[key]).watched]
         tables = {node: run.names.relation(node.key) for node in self._watched if node.external}
         self._by_name = {(n.engine, t.schema.lower(), t.name.lower()): n for n, t in tables.items()}
         self._written: set[Node] = set()  # by the run's own hooks and operations
@@ -38,6 +40,13 @@ class SourceReadings:
         if source.key not in self.observed.signals or source in self._written:
             return None if source.has_table and not engine.kind(table) else self._observer.signal(source)
         return engine.signals.reread(table) if self.is_cheap(source) else self._observer.signal(source)
+
+    def seems_unchanged(self, source: Node) -> bool:
+        """Whether a large table's hint and statistics are as they were. The run's last look is exact."""
+        hint = self.observed.hints.get(source.key)
+        if not (hint and hint.activity) or source in self._written:
+            return False
+        return self._observer.hints([source.key]).get(source.key) == hint
 
     def lock_for_reading(self, source: Node) -> None:
         engine, table = self.run.workspace.engine(source.engine), self.run.names.relation(source.key)
@@ -64,7 +73,10 @@ class SourceReadings:
         observed, changed = self.observed, set()
         for node in self._watched:
             with suppress(EngineError):
-                if self._observer.signal(node) != observed.signals[node.key]:
+                is_large = node.external and node.key in observed.hints
+                if (self.signal(node) if is_large else self._observer.signal(node)) != observed.signals[
+                    node.key
+                ]:
                     changed.add(node.key)
         for step in ran if changed else ():
             record = observed.record(step)
@@ -89,7 +101,8 @@ class StepReading:
         self._sources = [
             n
             for n in nodes
-            if n.external and n.engine == step.engine and (adds_again(step) or readings.is_cheap(n))
+            if n.external and n.engine == step.engine and n.key not in readings.observed.estimated
+            if adds_again(step) or readings.is_cheap(n)
         ]
         self._signals: dict[str, str | None] = {}
         self._look()
@@ -124,7 +137,10 @@ class StepReading:
 
     def _look(self) -> None:
         for source in self._sources:
-            now = self._readings.signal(source)
+            if not adds_again(self._step) and self._readings.seems_unchanged(source):
+                now = self._readings.observed.signals.get(source.key)
+            else:
+                now = self._readings.signal(source)
             # An append must not be repeated on a doubt, so it goes by the last look before it read.
             is_known = adds_again(self._step) or self._signals.get(source.key, now) == now
             self._signals[source.key] = now if is_known else _UNKNOWN

@@ -12,6 +12,7 @@ from pipelines.core.requests import Request
 OP_NAME = "pipelines"
 AUTOMATIC_TAG = "pipelines/automatic"
 REASON_TAG = "pipelines/reason"  # why the run started, in a sentence
+QUICK_TAG = "pipelines/quick"
 ONLY_OUTDATED_TAG = "pipelines/only_outdated"  # for a team's steps, as their run may have no op of ours
 
 
@@ -67,7 +68,8 @@ def run_config(graph: Graph, request: Request) -> dict[str, Any]:
 
 def run_tags(graph: Graph, request: Request) -> dict[str, str]:
     has_python = any(step.tool == PYTHON for step in graph.steps(request.ids))
-    return {ONLY_OUTDATED_TAG: "true"} if has_python and request.only_outdated else {}
+    applies = {ONLY_OUTDATED_TAG: has_python and request.only_outdated, QUICK_TAG: request.quick}
+    return {tag: "true" for tag in applies if applies[tag]}
 
 
 def selection(graph: Graph, ids: Collection[str]) -> tuple[list[AssetKey], list[AssetCheckKey]]:

@@ -4,15 +4,20 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from pipelines.core.config import Config
 from pipelines.core.errors import EngineError, UnreachableError
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Check, Step, asset_of
+from pipelines.core.hints import Hint
 from pipelines.core.naming import Names
-from pipelines.core.planner import Planner
+from pipelines.core.observation import Observation
+from pipelines.core.planner import Plan, Planner
 from pipelines.core.requests import Request, steps_request, stream_request
+from pipelines.sensors.pacing import ExactLooks
+from pipelines.state.estimates import Estimates
 from pipelines.state.observer import Observer
 from pipelines.state.upgrade import store_upgraded_records
 from pipelines.workspace import Workspace
@@ -49,15 +54,26 @@ class StreamWatch:
         steps = graph.with_needs(graph.steps(self._request.ids))
         # Every asset that it may ask to have built or checked.
         self.assets = {key, *(asset_of(s) for s in steps if isinstance(s, Check) or not s.external)}
-        self._engines = sorted({graph.nodes[asset].engine for asset in self.assets})
-        billed = any(config.engines[engine].capabilities.billed for engine in self._engines)
+        self.engines = sorted({graph.nodes[asset].engine for asset in self.assets})
+        billed = any(config.engines[engine].capabilities.billed for engine in self.engines)
         interval = config.streams[key].min_interval
         default = _BILLED_INTERVAL_SECONDS if billed else _DEFAULT_INTERVAL_SECONDS
         self.min_interval = default if interval is None else interval
-        self._source = config.engines[graph.nodes[key].engine].capabilities
+        self.engine = graph.nodes[key].engine
+        self._source = config.engines[self.engine].capabilities
         self._quiet: Decision | None = None  # the last decision, if it was that there is nothing to do
         self._seen: tuple[Names, list[Hashable], str | None] | None = None
         self._look_again_at = 0.0
+        self._large: dict[str, Hint] = {}  # the large tables of the last look
+        self._exact = ExactLooks()
+
+    @property
+    def seconds_quiet(self) -> float:
+        """How long the last decision stands if nothing is written."""
+        if not self._quiet:
+            return 0
+        full_look = self._look_again_at - time.time()
+        return min(full_look, self._exact.seconds_left) if self._large else full_look
 
     def pause_after_look(self, seconds: float) -> float:
         """How long to wait after a look that took this long and found nothing."""
@@ -70,26 +86,26 @@ class StreamWatch:
     def decide(self, busy: Callable[[Names, Collection[Step]], Collection[Step]]) -> Decision:
         """What to build now. `busy` says which of some steps other runs are about to take."""
         workspace, names = self.workspace, self.workspace.names(create=False)
-        stamps = [workspace.engine(engine).signals.stamp() for engine in self._engines]
-        if self._quiet and self._is_unchanged(names, stamps):
+        stamps = [workspace.engine(engine).signals.stamp() for engine in self.engines]
+        if self._large:
+            self._exact.note(self._commits())
+        if self.seconds_quiet > 0 and self._quiet and self._is_unchanged(names, stamps):
             return self._quiet
         self._quiet = None
-        planner = Planner(names, self._request)
-        observed = Observer(workspace, names).observe(planner.scope, quick=True)
-        if self.key in observed.unreadable:
-            raise UnreachableError(f"{self.key} cannot be reached: {observed.unreadable[self.key]}")
-        store_upgraded_records(workspace, names, observed)
-        now = time.time()
-        plan = planner.plan(observed, now=now)
+        planner, now = Planner(names, self._request), time.time()
+        observed, plan = self._look(names, planner, now)
         if plan.steps and (taken := busy(names, plan.steps)):
             plan = planner.plan(observed, now=now, busy=taken)
             if not plan.steps:
                 return Decision(None, "A run is building these tables. New data will follow in one run.")
+        self._exact.note_no_run()
         if self.key in observed.missing:
             reason = f"{self.key} does not exist yet."
         elif plan.steps:
             step, why = next(iter(plan.steps.items()))
-            return Decision(steps_request(plan.steps), f"{step.id}: {why}.")
+            self._exact.note_run(is_exact=not observed.is_quick)
+            request = replace(steps_request(plan.steps), quick=observed.is_quick and bool(observed.hints))
+            return Decision(request, f"{step.id}: {why}.")
         elif plan.waiting:
             blocker = next(iter(plan.waiting.values())).id
             reason = observed.unreadable.get(blocker) or f"{blocker} failed, and will be tried again."
@@ -100,24 +116,61 @@ class StreamWatch:
         self._look_again_at = min(plan.retry_at or now + wait, now + wait)
         return self._quiet
 
+    def _look(self, names: Names, planner: Planner, now: float) -> tuple[Observation, Plan]:
+        """A quick look, or an exact one if there are large tables and it is their turn."""
+        observed = self._observe(names, planner, quick=True)
+        self._large = observed.hints
+        if not self._large:
+            return observed, planner.plan(observed, now=now)
+        self._exact.note(commits := self._commits(), self._large)
+        if self._exact.seconds_left > 0:
+            return observed, planner.plan(observed, now=now)
+        if any(record.estimated for record in observed.records.values()):
+            # These steps must run again whatever a scan would show, and their run scans.
+            exact = replace(observed, is_quick=False)
+            if (plan := planner.plan(exact, now=now)).steps:
+                return exact, plan
+        with self._exact.scanning(commits, self._large):
+            observed = self._observe(names, planner, quick=False)
+        self._large = observed.hints
+        if not (plan := planner.plan(observed, now=now)).steps and observed.records:
+            Estimates(self.workspace, names).store_exact_looks(observed)
+        return observed, plan
+
+    def _observe(self, names: Names, planner: Planner, *, quick: bool) -> Observation:
+        observed = Observer(self.workspace, names).observe(planner.scope, quick=quick)
+        if self.key in observed.unreadable:
+            raise UnreachableError(f"{self.key} cannot be reached: {observed.unreadable[self.key]}")
+        store_upgraded_records(self.workspace, names, observed)
+        return observed
+
+    def _commits(self) -> Hashable:
+        """Differs after any write to an engine that has one of the large tables. None if unknown."""
+        engines = sorted({self.workspace.graph.nodes[key].engine for key in self._large})
+        with suppress(EngineError):
+            commits = tuple(self.workspace.engine(name).signals.commits() for name in engines)
+            return None if None in commits else commits
+        return None
+
     def _is_unchanged(self, names: Names, stamps: list[Hashable]) -> bool:
         """The cheapest test that the last decision still holds: the engines' stamps, or else one signal."""
         assert self._seen
         seen_names, seen_stamps, seen_signal = self._seen
-        if (names.schemas, names.deferred) != (
-            seen_names.schemas,
-            seen_names.deferred,
-        ) or time.time() >= self._look_again_at:
+        if (names.schemas, names.deferred) != (seen_names.schemas, seen_names.deferred):
             return False
-        if not any(self.workspace.config.engines[engine].capabilities.shared for engine in self._engines):
+        if not any(self.workspace.config.engines[engine].capabilities.shared for engine in self.engines):
             return None not in stamps and stamps == seen_stamps
         node = self.workspace.graph.nodes[self.key]
-        place = self._engines.index(node.engine)
+        place = self.engines.index(node.engine)
         if stamps[place] is not None and stamps[place] == seen_stamps[place]:
             return True
         try:
             if seen_signal is None:
                 return not self.workspace.engine(node.engine).kind(names.relation(self.key))
-            return Observer(self.workspace, names).signal(node) == seen_signal
+            observer = Observer(self.workspace, names)
+            if self.key in self._large:
+                hint, seen = observer.hints([self.key]).get(self.key), self._large[self.key]
+                return hint is not None and (hint.token, hint.activity) == (seen.token, seen.activity)
+            return observer.signal(node) == seen_signal
         except EngineError:
             return False

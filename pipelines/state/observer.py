@@ -1,6 +1,6 @@
 """The first phase of every run and every plan."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
@@ -8,10 +8,12 @@ from pipelines.core.cancellation import stop_if_cancelled
 from pipelines.core.errors import EngineError, UnreachableError
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Node, Refresh, Step, asset_of, by_engine
+from pipelines.core.hints import Hint
 from pipelines.core.naming import Names
 from pipelines.core.observation import Observation
 from pipelines.core.workspace import WorkspaceView
 from pipelines.sql.branch_files import BranchFiles
+from pipelines.state.estimates import Estimates, can_build_on_estimate
 from pipelines.state.implicit import InputReader, adopt_earlier_records
 from pipelines.state.records import StepRecords
 from pipelines.state.upgrade import has_earlier_signal, upgrade_records
@@ -26,16 +28,24 @@ class Observer:
         self._graph = names.graph
 
     def observe(
-        self, steps: Collection[Step], signals: Mapping[str, str] | None = None, *, quick: bool = False
+        self,
+        steps: Collection[Step],
+        recent: Observation | None = None,
+        *,
+        quick: bool = False,
+        to_build: bool = False,
     ) -> Observation:
-        """The state of `steps` and of all before them. `signals` are recent readings to use again.
+        """The state of `steps` and of all before them. The signals of a `recent` look are used again.
 
-        A `quick` look does not search for hand edits of the tables that transfers copy.
+        A `quick` look scans no large table, and does not search for hand edits of the tables that transfers
+        copy. If it is made `to_build`, it does scan a table whose readers must not be built on an estimate.
         """
-        graph, observed = self._graph, Observation(self._graph, deferred=self._names.deferred)
+        graph = self._graph
+        observed = Observation(graph, is_quick=quick, deferred=self._names.deferred)
         read = graph.through_views({key for step in steps for key in step.reads})
         wanted = {key for key in read if graph.nodes[key].watched}
         wanted |= {step.id for step in steps if self.is_mirror(step)}
+        copied = {key for step in steps if step.tool == "transfer" for key in (step.id, *step.reads)}
         for name, engine_steps in by_engine(graph.with_needs(steps)).items():
             engine = self._workspace.engine(name)
             nodes = [step for step in engine_steps if isinstance(step, Node)]
@@ -45,19 +55,22 @@ class Observer:
                     observed.records.update(StepRecords(self._workspace, self._names).read(engine_steps))
                     existing = engine.kinds(relations.values())
                     observed.missing.update(key for key in relations if relations[key] not in existing)
+                    stored = [key for key in relations if existing.get(relations[key], "view") != "view"]
+                    self._note_hints(observed, [k for k in stored if k in wanted or k in copied], recent)
                     for node in nodes:
                         if node in steps:
                             self.read_input_columns(observed, node)
                         is_old = node.tool == "transfer" and has_earlier_signal(engine, observed.record(node))
                         if (node.key in wanted or is_old) and node.key not in observed.missing:
-                            self._note_signal(observed, node, (signals or {}) if node.watched else {})
+                            self._note_signal(observed, node, recent)
             except EngineError as error:
                 observed.unreadable.update({asset_of(step): str(error) for step in engine_steps})
+        self._estimate(observed, recent, to_build=to_build)
         upgrade_records(replace(observed, declared_only=True))
         reader = InputReader(self._workspace, self._names, observed)
-        adopt_earlier_records(
-            reader, {*steps, *(n for key in read if (n := graph.nodes[key]).refresh is Refresh.LIVE)}
-        )
+        if not observed.estimated:  # an earlier record can be matched only with exact signals
+            views = (node for key in read if (node := graph.nodes[key]).refresh is Refresh.LIVE)
+            adopt_earlier_records(reader, {*steps, *views})
         reader.look(steps, quick=quick)
         for node in () if quick else graph.source_checks:
             before = (graph.nodes[key] for key in graph.upstream([node.key])) if node in steps else ()
@@ -71,6 +84,8 @@ class Observer:
         """Reads the signals at both ends of a transfer that nothing else shows to be out of date."""
         config, record = self._workspace.config.transfers[transfer.key], observed.record(transfer)
         source = self._graph.nodes[config.source]
+        if observed.is_quick and observed.hints.keys() & {source.key, transfer.key}:
+            return
         try:
             for node in (source, transfer):
                 if node.key not in {*observed.signals, *observed.missing, *observed.unreadable}:
@@ -130,13 +145,54 @@ class Observer:
                     return
             observed.missing.add(node.key)
 
-    def _note_signal(self, observed: Observation, node: Node, recent: Mapping[str, str]) -> None:
+    def hints(self, keys: Collection[str]) -> dict[str, Hint]:
+        """A quick look at those of some tables, all on one engine, that are large."""
+        streams, relations = self._workspace.config.streams, {key: self._names.relation(key) for key in keys}
+        cursors = {table: streams[key].cursor if key in streams else None for key, table in relations.items()}
+        engines = {self._workspace.engine(self._graph.nodes[key].engine) for key in keys}
+        found = {table: hint for engine in engines for table, hint in engine.signals.hints(cursors).items()}
+        return {key: found[table] for key, table in relations.items() if table in found}
+
+    def _note_hints(self, observed: Observation, keys: Collection[str], recent: Observation | None) -> None:
+        """A hint is read before its table's signal, so that a change between the two is not lost."""
+        known = {key for key in keys if recent and key in recent.signals and self._graph.nodes[key].watched}
+        if recent:
+            observed.hints.update({key: recent.hints[key] for key in known & recent.hints.keys()})
+        with suppress(EngineError):  # reading the signals will report it
+            observed.hints.update(self.hints([key for key in keys if key not in known]))
+
+    def _note_signal(self, observed: Observation, node: Node, recent: Observation | None) -> None:
+        if observed.is_quick and node.key in observed.hints:
+            if node.watched:
+                observed.estimated.add(node.key)
+            return
+        signal = recent.signals.get(node.key) if recent else None
+        if not (
+            signal and (node.watched or signal == observed.record(node).signal)
+        ):  # a run may have written
+            signal = None
         try:
-            observed.signals[node.key] = recent.get(node.key) or self.signal(node)
+            observed.signals[node.key] = signal or self.signal(node)
         except UnreachableError:
             raise
         except EngineError as error:
             observed.unreadable[node.key] = _unreadable(node, error)
+
+    def _estimate(self, observed: Observation, recent: Observation | None, *, to_build: bool) -> None:
+        """Gives signals to the large tables that a quick look has passed over. No engine may be held."""
+        estimates = Estimates(self._workspace, self._names)
+        for key in sorted(observed.estimated):
+            if to_build and not can_build_on_estimate(self._graph, key):
+                observed.estimated.remove(key)
+            if recent and key in recent.signals and key in recent.hints:
+                observed.signals[key] = recent.signals[key]
+            elif key in observed.estimated:
+                observed.signals[key] = estimates.signal(key, observed.hints[key].token)
+            else:
+                try:
+                    observed.signals[key] = self.signal(self._graph.nodes[key])
+                except EngineError as error:
+                    observed.unreadable[key] = _unreadable(self._graph.nodes[key], error)
 
 
 def _unreadable(node: Node, error: EngineError) -> str:

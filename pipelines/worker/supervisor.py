@@ -11,7 +11,7 @@ from functools import partial
 from dagster import DagsterInstance, DagsterRunStatus
 
 from pipelines.core.errors import PipelinesError
-from pipelines.core.graph import Step
+from pipelines.core.graph import Step, split_key
 from pipelines.core.naming import Names
 from pipelines.dagster_internals.runs import ask_to_cancel, runs_with_status
 from pipelines.dagster_internals.sensors import InstigatorState, running_sensors
@@ -22,8 +22,9 @@ from pipelines.sensors.heartbeat import BEAT_SECONDS, beat, live_worker, note_pr
 from pipelines.sensors.in_flight import busy_steps
 from pipelines.sensors.run_requests import REASON_TAG
 from pipelines.sensors.staleness import LOOK_SECONDS, PausedStreams
-from pipelines.sensors.watch import StreamWatch, sensor_names
+from pipelines.sensors.watch import Decision, StreamWatch, sensor_names
 from pipelines.worker.history import end_abandoned_runs, end_dead_run, worker_of
+from pipelines.worker.lookout import Lookout
 from pipelines.worker.pool import WarmPool
 from pipelines.worker.tracing import BackgroundTracer
 from pipelines.worker.trigger import StreamTrigger
@@ -58,6 +59,7 @@ class Supervisor:
         self._pool = WarmPool(workspace.config, processes, self._finished)
         self._sensors: dict[str, InstigatorState] = {}  # those switched on, by stream
         self._triggers: dict[str, StreamTrigger] = {}
+        self._lookouts: dict[str, Lookout] = {}  # by engine
         self._tasks: dict[str, tuple[Task, Future[Outcome | None]]] = {}  # by run id
         self._lock = threading.Lock()
         self._leading = False
@@ -87,7 +89,9 @@ class Supervisor:
         finally:
             self.stopped.set()
             for trigger in list(self._triggers.values()):
-                trigger.stopped.set()
+                trigger.stop()
+            for lookout in list(self._lookouts.values()):
+                lookout.stopped.set()
             for run_id in list(self._tasks):
                 if (run := self._instance.get_run_by_id(run_id)) and not run.is_finished:
                     ask_to_cancel(self._instance, run, "The worker is stopping.")
@@ -124,9 +128,11 @@ class Supervisor:
         names = sensor_names(self.live.loaded.config)
         self._sensors = {key: running[name] for key, name in names.items() if name in running}
         for key in names.keys() - self._triggers.keys():
-            self._triggers[key] = StreamTrigger(
-                key, partial(self._workspace_for, key), self._run_if_due, self._say
-            )
+            if (engine := split_key(key)[0]) not in self._lookouts:
+                self._lookouts[engine] = Lookout(engine)
+                self._lookouts[engine].start()
+            workspace, lookout = partial(self._workspace_for, key), self._lookouts[engine]
+            self._triggers[key] = StreamTrigger(key, workspace, lookout, self._decide, self._run, self._say)
             self._triggers[key].start()
         known = set(self._tasks)  # from before the query, so a run that ends meanwhile is not taken twice
         statuses = [DagsterRunStatus.STARTING, DagsterRunStatus.CANCELING]
@@ -194,17 +200,17 @@ class Supervisor:
             for step in task.trigger.request.ids
         }
 
-    def _run_if_due(self, watch: StreamWatch) -> bool | None:
-        """Runs what the stream calls for. Returns None if nothing, or else whether its end was recorded."""
-        workspace = watch.workspace
-
+    def _decide(self, watch: StreamWatch) -> Decision:
         def busy(names: Names, steps: Collection[Step]) -> set[Step]:
             submitted = self._submitted_ids()
-            others = busy_steps(self._instance, workspace, names, steps)
+            others = busy_steps(self._instance, watch.workspace, names, steps)
             return others | {step for step in steps if step.id in submitted}
 
-        decision = watch.decide(busy)
-        request, sensor = decision.request, self._sensors.get(watch.key)
+        return watch.decide(busy)
+
+    def _run(self, watch: StreamWatch, decision: Decision) -> bool | None:
+        """Runs what the stream calls for. Returns None if nothing, or else whether its end was recorded."""
+        workspace, request, sensor = watch.workspace, decision.request, self._sensors.get(watch.key)
         if request is None or sensor is None:
             return None
         names_for(workspace, request)  # raises a refusal here, so that it starts no run

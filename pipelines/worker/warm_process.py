@@ -28,10 +28,11 @@ from pipelines.execution.builders import StepGroup
 from pipelines.execution.executor import Execution
 from pipelines.execution.progress import problems
 from pipelines.sensors.heartbeat import WORKER_TAG
-from pipelines.sensors.run_requests import AUTOMATIC_TAG, REASON_TAG, run_config, step_ids
+from pipelines.sensors.run_requests import AUTOMATIC_TAG, REASON_TAG, run_config, run_tags, step_ids
 from pipelines.workspace import LiveWorkspace, Workspace
 
 _JOBS_KEPT = 32
+_IDLE_SECONDS = 5  # after these, it gives its connections back
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ def serve(pipe: Connection, config_file: Path, env: str | None) -> None:
         runner.warm_up()
         pipe.send(None)
         while True:
+            if not pipe.poll(_IDLE_SECONDS):
+                live.loaded.close()
             outcome = runner.run(pipe.recv())
             pipe.send(replace(outcome, replace_process=has_abandoned_work()))
 
@@ -110,6 +113,7 @@ class _Runner:
                 return Outcome("", stale=True)
             job = self._job(IMPLICIT_ASSET_JOB_NAME, workspace.graph.steps(trigger.request.ids))
             tags = {
+                **run_tags(workspace.graph, trigger.request),
                 SENSOR_NAME_TAG: trigger.sensor.name,
                 AUTOMATIC_TAG: "true",
                 REASON_TAG: trigger.reason,

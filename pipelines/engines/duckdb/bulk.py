@@ -159,7 +159,7 @@ class DuckDBBulk(InPlaceBulk[DuckDBEngine]):
         for field in added:
             engine.execute(f"ALTER TABLE {table} ADD COLUMN {self.definitions(pa.schema([field]))}")
         # A foreign key needs a unique key. With neither that nor a trigger, nothing notices a delete.
-        is_noticed = self.unique_keys(target) or self._about("duckdb_triggers()", target)
+        is_noticed = self.unique_keys(target) or self.has_side_effects(target)
         has_row_id = self.row_id not in map(str.lower, schema.names)
         if is_noticed and (key or has_row_id):
             self.refill(target, staging, schema, key)
@@ -179,6 +179,9 @@ class DuckDBBulk(InPlaceBulk[DuckDBEngine]):
         have, staged = list(self.engine.columns(target).items()), self.engine.columns(staging)
         wanted = [(name, staged[name]) for name in schema.names]
         return list(schema)[len(have) :] if wanted[: len(have)] == have else None
+
+    def has_side_effects(self, target: Relation) -> bool:
+        return bool(self._about("duckdb_triggers()", target))
 
     def image(self, values: str) -> str:
         return f"encode(CAST(row({values}) AS VARCHAR))"  # as bytes, so that no collation applies

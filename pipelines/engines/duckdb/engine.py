@@ -56,6 +56,10 @@ class DuckDBEngine(Engine[DuckDBSettings]):
         """As of the start of this thread's session, which must be open."""
         return self._at_start.versions
 
+    @property
+    def is_in_transaction(self) -> bool:
+        return threading.get_ident() in self._in_transaction
+
     @contextmanager
     def session(self) -> Iterator[duckdb.DuckDBPyConnection]:
         """Also yields the driver's connection, and turns its errors into EngineError."""

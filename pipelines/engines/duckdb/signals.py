@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +11,7 @@ from pipelines.core.engine import Signals, extend_signal
 from pipelines.core.errors import EngineError
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Relation
+from pipelines.core.hints import Hint, Sums, is_large
 from pipelines.engines.duckdb.file import SharedFile
 
 if TYPE_CHECKING:
@@ -36,10 +37,16 @@ class DuckDBSignals(Signals):
         super().__init__(engine)
         self._file = file
         self._last: dict[Relation, tuple[int, str]] = {}  # the count of outside writes, and the signal then
+        self._large: dict[Relation, tuple[Hashable, str]] = {}  # the file's stamp, and the signal then
 
     def read(self, relation: Relation, *, subscription: str | None = None) -> str:
         with self.engine.session():
-            signal = self._checksum(f"SELECT * FROM {self.engine.render(relation)}")
+            stamp = None if self.engine.is_in_transaction else self.stamp()
+            then, signal = self._large.get(relation, (None, ""))
+            if stamp is None or stamp != then:
+                signal = self._checksum(f"SELECT * FROM {self.engine.render(relation)}").signal
+                if relation in self._large:  # so it is no view, whose rows can change by themselves
+                    self._large[relation] = stamp, signal
             self._last[relation] = self.engine.file_version.outside_writes, signal
             return signal
 
@@ -53,13 +60,16 @@ class DuckDBSignals(Signals):
     def read_files(self, sql: str, folder: Path) -> str:
         with self.engine.reading_files(sql, folder):
             try:
-                return self._checksum(sql)
+                return self._checksum(sql).signal
             except EngineError as error:
                 if "No files found" not in str(error):
                     raise
                 return "missing"  # as with a missing table, its readers report it
 
-    def _checksum(self, sql: str) -> str:
+    def sums(self, relation: Relation, where: str) -> Sums:
+        return self._checksum(f"SELECT * FROM {self.engine.render(relation)} AS t WHERE {where}")
+
+    def _checksum(self, sql: str) -> Sums:
         with self.engine.session() as cursor:
             columns = [(name, kind) for name, kind, *_ in cursor.execute(f"DESCRIBE {sql}").fetchall()]
             kinds = {f"#{place}": kind for place, (_, kind) in enumerate(columns, 1)}
@@ -73,7 +83,38 @@ class DuckDBSignals(Signals):
             named = "".join(f", {each} AS more_{place}" for place, each in enumerate(more))
             totals = self.engine.query(f"SELECT count(*), sum({row}){named} FROM ({sql})")[0]
         added = [totals.pop(f"more_{place}") for place in range(len(more))]
-        return extend_signal(fingerprint(columns, [totals]), fingerprint(added))
+        sums, collations = [*totals.values(), *added[: bool(exact)]], added[bool(exact) :]
+
+        def describe(figures: Sequence[int]) -> str:
+            named = dict(zip(totals, (figures[0], figures[1] if figures[0] else None), strict=True))
+            return extend_signal(fingerprint(columns, [named]), fingerprint(collations))
+
+        return Sums([total or 0 for total in sums], describe)
+
+    def hints(self, cursors: Mapping[Relation, str | None]) -> dict[Relation, Hint]:
+        """DuckDB counts a table's rows, and finds a column's highest value, mostly from its metadata."""
+        if not cursors:
+            return {}
+        engine, found = self.engine, {}
+        with engine.session():
+            for table, cursor in cursors.items():
+                if not is_large(rows := engine.row_count(table) or 0):
+                    continue
+                columns = engine.columns(table)
+                top = cursor and cursor.lower() in map(str.lower, columns) and self._highest(table, cursor)
+                found[table] = Hint(fingerprint(list(columns.items()), rows, top), rows)
+                self._large.setdefault(table, (None, ""))
+        return found
+
+    def _highest(self, table: Relation, cursor: str) -> str | None:
+        sql = f"SELECT max({self.engine.quote(cursor)})::VARCHAR AS top FROM {self.engine.render(table)}"
+        return self.engine.query(sql)[0]["top"]
+
+    def sweep(self, cursors: Mapping[Relation, str | None]) -> dict[Relation, Hint]:
+        with self.engine.hold():
+            tables = {t: cursors[t] for t, kind in self.engine.kinds(cursors).items() if kind == "table"}
+            large = self.hints(tables)
+            return {t: large.get(t) or Hint(self.read(t), 0, sees_every_row=True) for t in tables}
 
     def stamp(self) -> Hashable | None:
         if (attached := self.engine.settings.attached_files) is None:

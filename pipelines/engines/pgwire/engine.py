@@ -3,7 +3,9 @@
 import os
 import selectors
 import threading
+import time
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -23,6 +25,7 @@ from pipelines.engines.pgwire.settings import WireSettings
 AnySettings = TypeVar("AnySettings", bound=WireSettings, covariant=True)
 
 _KEEPALIVE_SECONDS = 30
+_SPARE_SECONDS = 5
 
 
 class ServerError(EngineError):
@@ -45,7 +48,7 @@ class WireEngine(Engine[AnySettings]):
     def __init__(self, name: str, settings: AnySettings) -> None:
         super().__init__(name, settings)
         self._pid = os.getpid()
-        self._idle: list[Link] = []
+        self._idle: deque[tuple[Link, float]] = deque()  # each with the time of its last use, oldest first
         self._not_reusable: WeakSet[Link] = WeakSet()
         self._in_use: dict[int, Link] = {}
 
@@ -137,7 +140,8 @@ class WireEngine(Engine[AnySettings]):
                     link.get_transaction_status() == TRANSACTION_STATUS_IDLE
                     and link not in self._not_reusable
                 ):
-                    self._idle.append(link)
+                    self._idle.append((link, time.monotonic()))
+                    self._close_spare()
                 else:
                     link.close()
 
@@ -147,17 +151,23 @@ class WireEngine(Engine[AnySettings]):
     def _take(self) -> Link:
         while True:
             try:
-                link = self._idle.pop()
+                link, _ = self._idle.pop()
             except IndexError:
                 return self.connect()
             if _is_alive(link):
                 return link
             link.close()
 
+    def _close_spare(self) -> None:
+        """Closes a connection that only an earlier burst of work needed."""
+        with suppress(IndexError):
+            if time.monotonic() - self._idle[0][1] > _SPARE_SECONDS:
+                self._idle.popleft()[0].close()
+
     def _forget_inherited(self) -> None:
         """After a fork the sockets are still the parent's, so they are neither used nor closed."""
         if self._pid != os.getpid():
-            self._pid, self._idle, self._in_use = os.getpid(), [], {}
+            self._pid, self._idle, self._in_use = os.getpid(), deque(), {}
 
     def query(self, sql: str, parameters: Parameters = None) -> list[Row]:
         with self._run(sql, parameters) as cursor:
@@ -216,7 +226,7 @@ class WireEngine(Engine[AnySettings]):
         self._forget_inherited()
         with suppress(IndexError):
             while True:
-                self._idle.pop().close()
+                self._idle.pop()[0].close()
 
 
 def _is_transient(error: BaseException) -> bool:

@@ -13,7 +13,7 @@ from pipelines.core.graph import Relation
 from pipelines.engines.pgwire.text import ARROW_TYPES, SESSION_SETTINGS, PostgresText
 from pipelines.engines.postgres.transfer_writes import PostgresWrites
 from pipelines.tools.transfer import types
-from pipelines.tools.transfer.bulk import BATCH_BYTES, HASH_LIMIT, in_tables
+from pipelines.tools.transfer.bulk import BATCH_BYTES, HASH_LIMIT, Decimals, in_tables
 
 _SAME = {**ARROW_TYPES, "text": pa.string()}
 _SQL_TYPES = {pa.int8(): "smallint", **{arrow: name for name, arrow in _SAME.items()}}
@@ -36,6 +36,9 @@ class PostgresBulk(PostgresWrites):
     """Moves rows as CSV, which `PostgresText` converts to and from Arrow."""
 
     def schema(self, relation: Relation, *, native: bool = False) -> pa.Schema:
+        return self.schema_again(relation, {}, native=native)
+
+    def schema_again(self, relation: Relation, decimals: Decimals, *, native: bool) -> pa.Schema:
         fields = []
         for column in self.engine.query(_COLUMNS, {"table": self.engine.render(relation)}):
             name, spelt = column["attname"], column["type"]
@@ -44,19 +47,20 @@ class PostgresBulk(PostgresWrites):
                 kind = pa.string() if plain == types.INTERVAL else plain
                 fields.append(types.field(name, kind, native=spelt))
             elif spelt.endswith("[]"):
-                item = self._field(relation, name, spelt[:-2], f"unnest({self.engine.quote(name)})")
+                item = self._field(relation, name, spelt[:-2], f"unnest({self.engine.quote(name)})", decimals)
                 fitted = types.FITTED if types.logical(item) == types.FITTED else None
                 fields.append(types.field(name, pa.list_(item.with_name("item")), logical=fitted))
             else:
-                fields.append(self._field(relation, name, spelt, self.engine.quote(name)))
+                fields.append(self._field(relation, name, spelt, self.engine.quote(name), decimals))
         return pa.schema(fields)
 
-    def _field(self, relation: Relation, name: str, spelt: str, values: str) -> pa.Field:
+    def _field(self, relation: Relation, name: str, spelt: str, values: str, decimals: Decimals) -> pa.Field:
         declared = re.fullmatch(r"numeric\((\d+),(\d+)\)", spelt)
         if declared and int(declared[2]) <= int(declared[1]) <= 38:
             return pa.field(name, pa.decimal128(int(declared[1]), int(declared[2])))
         if spelt.partition("(")[0] == "numeric":
-            return types.field(name, self._fit(relation, name, values), logical=types.FITTED)
+            kind = types.decimal(*decimals[name]) if name in decimals else self._fit(relation, name, values)
+            return types.field(name, kind, logical=types.FITTED)
         return types.field(
             name, _SAME.get(re.sub(r"\(\d+\)", "", spelt), pa.string()), logical=_LOGICAL.get(spelt)
         )
@@ -73,6 +77,17 @@ class PostgresBulk(PostgresWrites):
                 if found["scale"] <= scale <= precision - found["whole"]:
                     return types.decimal(precision, scale)
         raise self.refuse(name, "its values need more than 76 digits")
+
+    def bookmark(self, relation: Relation) -> str:
+        return " ".join(map(str, self.engine.signals.bookmark(relation) or ()))
+
+    def written_since(self, relation: Relation, bookmark: str) -> str | None:
+        table_hash, _, then = bookmark.partition(" ")
+        now = self.engine.signals.bookmark(relation)
+        # A row's version has 32 bits, which wrap around.
+        if now and now.table_hash == table_hash and now.transaction - int(then) < 2**30:
+            return f"age(xmin) <= age('{int(then) % 2**32}'::xid)"
+        return None
 
     def hash(self, fields: Sequence[pa.Field]) -> str:
         row = f"ROW({self.listed(field.name for field in fields)})"

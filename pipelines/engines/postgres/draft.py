@@ -7,7 +7,7 @@ from pipelines.core.builder import Attempt
 from pipelines.core.errors import PipelinesError
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Relation
-from pipelines.core.naming import Names
+from pipelines.core.naming import Names, columns_named
 from pipelines.core.planner import bound_views
 from pipelines.engines.pgwire.engine import ServerError
 from pipelines.engines.postgres.attachments import attachments_of
@@ -102,6 +102,7 @@ class PostgresDraft(Draft[PostgresEngine]):
     # Publishing
 
     def _put_in_place(self) -> None:
+        is_swapped = bool(self.handover)  # readers would wait while an index is built
         for view in self._at_risk:  # dbt drops a column with CASCADE
             if not self.is_disposable(view) and not self.engine.kind(view):
                 raise refusal(self.table, f"the view {view}")
@@ -116,6 +117,16 @@ class PostgresDraft(Draft[PostgresEngine]):
         for key in self._foreign_keys:
             self._restore_foreign_key(key)
         unbind_from_production(self.engine, self.names)
+        if not is_swapped:
+            self._index_merge_key()
+
+    def _index_merge_key(self) -> None:
+        """The index does not count as the project's own, so each later version gets it too."""
+        node = self.names.graph.nodes[self.key]
+        if node.incremental and node.unique_key:
+            columns = self.engine.columns(self.table)
+            if key := columns_named(node.unique_key, columns):
+                self.engine.index(self.table, key)
 
     def _replace_table(self, *, is_final: bool) -> None:
         engine, kind = self.engine, keyword_of(self.engine, self.table)

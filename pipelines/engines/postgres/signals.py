@@ -1,14 +1,15 @@
 """Change detection on PostgreSQL, which needs no trigger, cursor or replication slot."""
 
 from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
-
-from psycopg2.extensions import TRANSACTION_STATUS_IDLE
 
 from pipelines.core.engine import Row, Signals, extend_signal
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Relation
+from pipelines.core.hints import Hint, Sums
 from pipelines.engines.pgwire.engine import WireEngine
+from pipelines.engines.postgres.hints import look
 
 _MOST_TRANSACTIONS = 10_000  # to look through for someone else's commit
 # On a standby the snapshot misses some commits, so the replay position is added.
@@ -27,6 +28,7 @@ parts (attnum, type, about) AS (
     UNION ALL SELECT atttypid, concat_ws(' ', a.attnum, attname, atttypmod, attcollation)
       FROM pg_attribute a WHERE attrelid = t.typrelid AND a.attnum > 0 AND NOT attisdropped) part)
 SELECT {_SERVER} AS server, pg_current_snapshot()::text AS snapshot,
+  pg_current_xact_id_if_assigned() IS NULL AS is_committed,
   c.relkind IN ('r', 'p', 'm') AND NOT c.relrowsecurity AND NOT (c.relhassubclass AND EXISTS (
     SELECT FROM pg_inherits JOIN pg_foreign_table ON ftrelid = inhrelid)) AS is_stored,
   has_table_privilege(c.oid, 'SELECT') AS is_granted,
@@ -53,6 +55,18 @@ _OWN_IDS = """
 SELECT transactionid::text::bigint AS id FROM pg_locks
 WHERE pid = pg_backend_pid() AND locktype = 'transactionid' AND pg_current_xact_id_if_assigned() IS NOT NULL
 """
+_FILES = """
+WITH RECURSIVE parts (part) AS (
+  SELECT %(table)s::regclass::oid UNION SELECT inhrelid FROM parts JOIN pg_inherits ON inhparent = part)
+SELECT part, pg_relation_filenode(part) AS file FROM parts ORDER BY 1
+"""
+
+
+class Bookmark(NamedTuple):
+    """A moment in a table's life. While the first part stays the same, later rows have later versions."""
+
+    table_hash: str
+    transaction: int  # the oldest that was still running
 
 
 class _Reading(NamedTuple):
@@ -61,7 +75,7 @@ class _Reading(NamedTuple):
     server: str
     snapshot: str
     signal: str
-    is_committed: bool  # it was read outside a transaction, which would also see its own writes
+    is_committed: bool  # it was not read by a transaction that also saw writes of its own
 
 
 class PostgresSignals(Signals):
@@ -77,16 +91,40 @@ class PostgresSignals(Signals):
 
     def read(self, relation: Relation, *, subscription: str | None = None) -> str:
         table = self.engine.render(relation)
-        with self.engine.session() as link:
+        with self.engine.session():
             about = self.engine.query(_DESCRIBE, {"table": table})[0]
-            is_idle = link.get_transaction_status() == TRANSACTION_STATUS_IDLE
-            last, now = self._last.get(relation), _Reading(about["server"], about["snapshot"], "", is_idle)
+            now = _Reading(about["server"], about["snapshot"], "", about["is_committed"])
+            last = self._last.get(relation)
             # A view may change with no commit at all.
-            if last and about["is_stored"] and is_idle and last._replace(signal="") == now:
+            if last and about["is_stored"] and now.is_committed and last._replace(signal="") == now:
                 return last.signal
-            signal = self._scan(table, about)
+            signal = self._scan(table, about, "true").signal
         self._last[relation] = now._replace(signal=signal)
         return signal
+
+    def sums(self, relation: Relation, where: str) -> Sums:
+        table = self.engine.render(relation)
+        return self._scan(table, self.engine.query(_DESCRIBE, {"table": table})[0], where)
+
+    def commits(self) -> str:
+        return self.engine.query(f"SELECT concat({_SERVER}, ' ', pg_current_snapshot()) AS at")[0]["at"]
+
+    def hints(self, cursors: Mapping[Relation, str | None]) -> dict[Relation, Hint]:
+        return look(self.engine, cursors, sweep=False)
+
+    def sweep(self, cursors: Mapping[Relation, str | None]) -> dict[Relation, Hint]:
+        return look(self.engine, cursors, sweep=True)
+
+    def bookmark(self, relation: Relation) -> Bookmark | None:
+        """Call this in a snapshot. None if the table's rows can change while their versions stay."""
+        table = self.engine.render(relation)
+        about = self.engine.query(_DESCRIBE, {"table": table})[0]
+        if not (about["is_stored"] and about["is_granted"]) or about["labelled"]:
+            return None
+        files = self.engine.query(_FILES, {"table": table})
+        started = about["server"].split()[0]  # a restored server gives out the same transaction ids again
+        table_hash = fingerprint(started, about["columns"], about["types"], files)
+        return Bookmark(table_hash, int(about["snapshot"].partition(":")[0]))
 
     def reread(self, relation: Relation) -> str:
         if last := self._last.get(relation):
@@ -104,7 +142,7 @@ class PostgresSignals(Signals):
         if self._last:
             self._own.extend(row["id"] for row in self.engine.query(_OWN_IDS))
 
-    def _scan(self, table: str, about: Row) -> str:
+    def _scan(self, table: str, about: Row, where: str) -> Sums:
         def text_of(names: list[str]) -> str:
             return f"ROW({', '.join(f't.{self.engine.quote(name)}' for name in names)})::text"
 
@@ -115,7 +153,11 @@ class PostgresSignals(Signals):
         labelled = versioned and about["labelled"]
         labels = f"sum(hashtextextended({text_of(labelled)}, 0))" if labelled else "0"
         totals = self.engine.query(
-            f"SELECT count(*), sum(hashtextextended({row})), {labels} AS labels FROM {table} t"
+            f"SELECT count(*), sum(hashtextextended({row})), {labels} AS labels FROM {table} t WHERE {where}"
         )[0]
-        more = fingerprint(about["types"], totals.pop("labels"))
-        return extend_signal(fingerprint(about["columns"], [totals]), more)
+
+        def describe(figures: Sequence[int]) -> str:
+            named = {"count": figures[0], "sum": str(figures[1]) if figures[0] else None}
+            return extend_signal(fingerprint(about["columns"], [named]), fingerprint(about["types"]))
+
+        return Sums([int(total or 0) for total in totals.values()], describe)

@@ -89,9 +89,12 @@ class PostgresWrites(InPlaceBulk[PostgresEngine]):
                 engine.execute(delete)
             self.append(target, staging, schema, key)
 
+    def has_side_effects(self, target: Relation) -> bool:
+        return bool(self.engine.query(_MAY_HAVE_TRIGGERS, {"table": self.engine.render(target)}))
+
     def verify_count(self, target: Relation, expected: Relation) -> None:
         engine, table = self.engine, self.engine.render(target)
-        if not engine.query(_MAY_HAVE_TRIGGERS, {"table": table}):
+        if not self.has_side_effects(target):
             return
         [rows] = engine.query(
             f"SELECT count(*) AS found, (SELECT count(*) FROM {engine.render(expected)}) AS wanted "
@@ -119,6 +122,8 @@ class PostgresWrites(InPlaceBulk[PostgresEngine]):
             else:
                 engine.execute(f"CREATE TABLE {engine.render(target)} ({self.definitions(schema)})")
                 self.append(target, staging, schema, key)
+            if key:
+                engine.index(target, key)
             engine.execute(f"ANALYZE {engine.render(target)}")
 
     def publish(self, draft: Draft, staging: Relation, schema: pa.Schema, key: Sequence[str]) -> Published:

@@ -122,6 +122,8 @@ class TranslatedBackend(Backend[Engine]):
             engine.execute(f"ALTER TABLE {table} DROP COLUMN {engine.quote(name)}")
         draft.after_altering()
         if count:
+            if not (change.added or change.dropped or build.overwrites_partitions):
+                draft.attempt.before_merging(stage)
             script.run(_merge_statements(build, change.written))
         engine.execute(f"DROP TABLE {stage}")
         changed = bool(count or change.added or change.dropped)

@@ -4,6 +4,7 @@ A transfer runs like this. Nothing in it needs a transaction, or two engines tha
 
 1. The source describes the table (`schema`) and sums its own `hash` of each row, by bucket.
 2. It reads the rows of the buckets that differ from last time (`read`), each with its bucket and hash.
+   Where a large source's changed rows can be selected directly, it reads those, and sums nothing.
 3. The destination creates a staging table of them (`load`).
 4. It checks the new rows (`preview`), and publishes staging to the table (`replace` or `merge`), and
    then in the same way to the table's inventory, which lists each key with its bucket and hash.
@@ -17,7 +18,7 @@ COALESCE, IN lists, GROUP BY, HAVING, LIMIT, UNION ALL, subqueries in FROM, and 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Generic, NamedTuple, TypeVar
 
@@ -32,6 +33,8 @@ from pipelines.tools.draft import Draft
 from pipelines.tools.transfer import types
 
 AnEngine = TypeVar("AnEngine", bound=Engine, covariant=True)
+
+Decimals = Mapping[str, Sequence[int]]  # a precision and a scale, by column
 
 HASH_LIMIT = 2**44  # low enough that the hashes of a bucket add up within 64 bits
 BATCH_BYTES = 16_000_000
@@ -73,6 +76,18 @@ class Bulk(ABC, Generic[AnEngine]):
         `native` says that the rows go to an engine of this same type. A field may then carry its own SQL
         type (`types.field`) for `column_type` to use. An engine is free to ignore this.
         """
+
+    def schema_again(self, relation: Relation, decimals: Decimals, *, native: bool) -> pa.Schema:
+        """Like `schema`, but with no scan: a fitted decimal keeps its earlier size, so `read` may fail."""
+        return self.schema(relation, native=native)
+
+    def bookmark(self, relation: Relation) -> str:
+        """In a snapshot, a text for a later `written_since`. Empty if the engine cannot tell that."""
+        return ""
+
+    def written_since(self, relation: Relation, bookmark: str) -> str | None:
+        """In a snapshot, a condition that selects at least the rows inserted or updated since `bookmark`."""
+        return None
 
     @abstractmethod
     def hash(self, fields: Sequence[pa.Field]) -> str:
@@ -156,6 +171,10 @@ class Bulk(ABC, Generic[AnEngine]):
     def append(self, target: Relation, staging: Relation, schema: pa.Schema, key: Sequence[str]) -> None:
         """Like `merge`, where every staged key is new and there is nothing to delete."""
         self.merge(target, staging, schema, key, None)
+
+    def has_side_effects(self, target: Relation) -> bool:
+        """Whether a write to some of a table's rows may change others, as through a trigger."""
+        return False
 
     def verify_count(self, target: Relation, expected: Relation) -> None:
         """Raises if a user's trigger has left `target` with more or fewer rows than `expected` has."""

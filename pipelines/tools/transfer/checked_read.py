@@ -17,7 +17,7 @@ class CheckedRead:
 
     def __init__(self, bulk: Bulk, source: Relation, copy: Relation, checks: SourceChecks) -> None:
         self._bulk = bulk
-        self._source = source
+        self.source = source
         self._copy = copy  # where a copy of the source can be kept, on an engine without snapshots
         self._checks = checks
         self.signal = ""  # the source's, as of the rows that were read or earlier
@@ -31,22 +31,22 @@ class CheckedRead:
         )
 
     def _in_snapshot(self, read: Callable[[Relation], Rows]) -> Rows:
-        with self._bulk.snapshot(self._source):
+        with self._bulk.snapshot(self.source):
             self.signal = self._checks.look()
             if not self._checks.are_due():
-                return read(self._source)
+                return read(self.source)
         # A project's hooks might wait for a snapshot's locks, so the project is opened first.
-        with self._checks.opened() as check, self._bulk.snapshot(self._source):
+        with self._checks.opened() as check, self._bulk.snapshot(self.source):
             self.signal = self._checks.look()
             check(None)
-            return read(self._source)
+            return read(self.source)
 
     def _unless_moved(self, read: Callable[[Relation], Rows]) -> Rows:
         engine, checks = self._bulk.engine, self._checks
         with engine.session():
             self.signal = checks.look()
             if not checks.are_due():
-                rows = read(self._source)
+                rows = read(self.source)
                 if checks:
                     self.signal = checks.look()
                 if not checks.are_due():
@@ -55,7 +55,7 @@ class CheckedRead:
             engine.create_schema(self._copy.schema)
             engine.drop(self._copy)  # a killed run may have left it
             try:
-                self._bulk.copy(self._copy, self._source)
+                self._bulk.copy(self._copy, self.source)
                 check(self._copy)
                 return read(self._copy)
             finally:

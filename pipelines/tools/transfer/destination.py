@@ -1,6 +1,6 @@
 """The writing half of a transfer."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -10,10 +10,11 @@ from pipelines.core.engine import Row
 from pipelines.core.errors import EngineError, PipelinesError
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Relation
+from pipelines.core.hints import Sums
 from pipelines.tools.draft import Draft
 from pipelines.tools.transfer import types
 from pipelines.tools.transfer.buckets import BUCKET, HASH, BucketSums, one_of
-from pipelines.tools.transfer.bulk import Bulk, Published
+from pipelines.tools.transfer.bulk import Bulk, Conflict, Published
 from pipelines.tools.transfer.seen_keys import SeenKeys
 from pipelines.tools.transfer.source import Shape, Source
 
@@ -21,9 +22,17 @@ from pipelines.tools.transfer.source import Shape, Source
 class Overlap(NamedTuple):
     """How many staged rows have a key that the table has already."""
 
-    known: int
-    identical: int  # those whose hash is unchanged
-    outside: int  # those that are outside the buckets that were read again
+    known: int = 0
+    identical: int = 0  # those whose hash is unchanged
+    outside: int = 0  # those that are outside the buckets that were read again
+    checksum: int = 0  # the sum of the known rows' earlier hashes, if it was asked for
+
+
+class TableSignals(NamedTuple):
+    """The signals of a destination and of its inventory."""
+
+    table: str
+    inventory: str
 
 
 class Destination:
@@ -79,10 +88,20 @@ class Destination:
     def is_table(self) -> bool:
         return self._kinds.get(self.table) == "table"
 
+    @property
+    def has_inventory(self) -> bool:
+        return self.is_table and self._inventory in self._kinds
+
+    def has_side_effects(self) -> bool:
+        return self._bulk.has_side_effects(self.table)
+
+    def index(self, key: list[str]) -> None:
+        for table in (self.table, self._inventory):
+            self.engine.index(table, key)
+
     def sums(self) -> BucketSums | None:
-        if self.is_table and self._inventory in self._kinds:
-            with suppress(EngineError):  # someone may have changed its columns
-                return BucketSums.of_inventory(self._bulk, self._inventory)
+        with suppress(EngineError):  # someone may have changed its columns
+            return BucketSums.of_inventory(self._bulk, self._inventory)
         return None
 
     def create_schemas(self) -> None:
@@ -186,10 +205,10 @@ class Destination:
 
     # Replacing some buckets
 
-    def overlap(self, source: Source, buckets: pa.Array) -> Overlap:
+    def overlap(self, source: Source, buckets: pa.Array, *, with_checksum: bool) -> Overlap:
         bucket, row_hash = map(self.engine.quote, (BUCKET.name, HASH.name))
         sql = (
-            f"SELECT COUNT(*) AS known, "
+            f"SELECT COUNT(*) AS known, {f'SUM(i.{row_hash}) AS checksum, ' * with_checksum}"
             f"SUM(CASE WHEN i.{row_hash} = s.{row_hash} THEN 1 ELSE 0 END) AS identical, "
             f"SUM(CASE WHEN {one_of(f'i.{bucket}', buckets)} THEN 0 ELSE 1 END) AS outside "
             f"FROM {self._joined('JOIN', source.key)}"
@@ -198,7 +217,29 @@ class Destination:
             sql = _side_by_side(sql, self._checksum(source, self.after_merge(source, buckets)))
             self._probe = self._checksum(source)
         row = self._expected = self.engine.query(sql)[0]
-        return Overlap(*(int(row[name] or 0) for name in Overlap._fields))
+        return Overlap(*(int(row.get(name) or 0) for name in Overlap._fields))
+
+    def signals_after(
+        self, write: Callable[[], None], source: Source, emptied: pa.Array | None, before: TableSignals
+    ) -> TableSignals:
+        """Calls `write`, and works out the new signals from the rows that it touched, with no scan."""
+        old = self._touched(source, emptied)
+        if len(old) != len(before) or not all(map(Sums.fits, old, before)):
+            raise Conflict(f"Something else changed the columns of {self.table} or its inventory.")
+        write()
+        return TableSignals(*map(Sums.replaced_in, old, before, self._touched(source, None)))
+
+    def _touched(self, source: Source, emptied: pa.Array | None) -> list[Sums]:
+        """For the table and the inventory, the sums of the rows whose keys are staged or gone."""
+        same_key = " AND ".join(f"t.{name} = l.{name}" for name in map(self.engine.quote, source.key))
+        where = f"EXISTS (SELECT 1 FROM ({self._leaving(source, emptied)}) AS l WHERE {same_key})"
+        tables = (self.table, self._inventory)
+        return [sums for table in tables if (sums := self.engine.signals.sums(table, where))]
+
+    def _leaving(self, source: Source, emptied: pa.Array | None) -> str:
+        """A query for the keys whose present rows a merge replaces or deletes."""
+        staged = f"SELECT {self._bulk.listed(source.key)} FROM {self.engine.render(self._staging)}"
+        return f"{staged} UNION ALL {gone}" if (gone := self._gone(source, emptied)) else staged
 
     def append(self, source: Source) -> None:
         with self._publishing():
@@ -223,9 +264,7 @@ class Destination:
     def after_merge(self, source: Source, emptied: pa.Array | None) -> str:
         """A query for what the table will hold after `merge`."""
         quote, render = self.engine.quote, self.engine.render
-        key, gone = list(map(quote, source.key)), self._gone(source, emptied)
-        leaving = f"SELECT {', '.join(key)} FROM {render(self._staging)}"
-        leaving += f" UNION ALL {gone}" if gone else ""
+        key, leaving = list(map(quote, source.key)), self._leaving(source, emptied)
         columns = ", ".join(f"t.{name} AS {name}" for name in map(quote, source.columns.names))
         return (
             f"{self.after_replace(source)} UNION ALL SELECT {columns} FROM {render(self.table)} AS t "

@@ -12,8 +12,9 @@ from pipelines.core.config import TransferConfig
 from pipelines.core.errors import PipelinesError, suggest
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Relation
+from pipelines.tools.transfer import types
 from pipelines.tools.transfer.buckets import BUCKET, BUCKETS, HASH, BucketSums, add_up, one_of
-from pipelines.tools.transfer.bulk import Bulk
+from pipelines.tools.transfer.bulk import Bulk, Decimals
 
 
 class NoColumnsError(PipelinesError):
@@ -40,12 +41,15 @@ class Source(Shape):
     their buckets. That only saves work: the checksums cover every other row, whatever the watermark is.
     """
 
-    def __init__(self, bulk: Bulk, relation: Relation, config: TransferConfig, *, native: bool) -> None:
+    def __init__(
+        self, bulk: Bulk, relation: Relation, config: TransferConfig, decimals: Decimals, *, native: bool
+    ) -> None:
+        """`decimals` are the sizes that an earlier read gave to columns, to use again."""
         self._bulk = bulk
         self._config = config
         # Without an alias, an engine may take a column that has its table's name for the whole row.
         self._table = f"{bulk.engine.render(relation)} AS pipelines_source"
-        self.columns = bulk.schema(relation, native=native)
+        self.columns = bulk.schema_again(relation, decimals, native=native)
         if not self.columns:
             raise NoColumnsError(
                 f"{config.source} is empty, so its columns are unknown. Give it a first row."
@@ -70,6 +74,13 @@ class Source(Shape):
             self._cursor and self._cursor.name,
         )
 
+    @property
+    def decimals(self) -> Decimals:
+        """The sizes of the columns whose types were fitted to their values."""
+        fitted = [field for field in self.columns if types.logical(field) == types.FITTED]
+        kinds = {field.name: getattr(field.type, "value_type", field.type) for field in fitted}
+        return {name: [kind.precision, kind.scale] for name, kind in kinds.items()}
+
     def _column(self, setting: str, name: str) -> pa.Field:
         matches = [field for field in self.columns if field.name == name] or [
             field for field in self.columns if field.name.lower() == name.lower()
@@ -87,13 +98,13 @@ class Source(Shape):
         candidates = [self._column("cursor", self._config.cursor)] if self._config.cursor else key
         return next((field for field in candidates if any(kind(field.type) for kind in kinds)), None)
 
-    def _above(self, watermark: str | None) -> str:
+    def above(self, watermark: str | None) -> str:
         if watermark is None or self._cursor is None:
             return "1 = 0"
         return f"{self._bulk.engine.quote(self._cursor.name)} > {self._bulk.literal(self._cursor, watermark)}"
 
     def _up_to(self, watermark: str | None) -> str:
-        return f"{self._table} WHERE NOT COALESCE({self._above(watermark)}, FALSE)"
+        return f"{self._table} WHERE NOT COALESCE({self.above(watermark)}, FALSE)"
 
     def _bucket_and_hash(self) -> str:
         quote, row_hash = self._bulk.engine.quote, self._bulk.hash(list(self.columns))
@@ -107,12 +118,20 @@ class Source(Shape):
             self._bulk, f"(SELECT {self._bucket_and_hash()} FROM {self._up_to(watermark)})"
         )
 
-    def read(self, buckets: pa.Array | None, watermark: str | None) -> Generator[pa.RecordBatch, None, None]:
-        """The rows in `buckets` or above `watermark`. With no buckets given, every row."""
+    def in_buckets(self, buckets: pa.Array, watermark: str | None) -> str:
+        """A condition for the rows that are in `buckets` or above `watermark`."""
+        return f"{self.above(watermark)} OR {one_of(self._bucket, buckets)}"
+
+    def with_keys_of(self, where: str, limit: int) -> str:
+        """A condition for all rows that share a key with one that meets `where`, so that duplicates show."""
+        key = self._bulk.listed(self.key)
+        return f"({key}) IN (SELECT {key} FROM {self._table} WHERE {where} LIMIT {limit})"
+
+    def read(self, where: str = "", limit: int | None = None) -> Generator[pa.RecordBatch, None, None]:
+        """The rows that meet a condition, or every row."""
         selected = [self._bulk.listed(self.columns.names), *([self._bucket_and_hash()] if self.key else [])]
         sql = f"SELECT {', '.join(selected)} FROM {self._table}"
-        if buckets is not None:
-            sql += f" WHERE {self._above(watermark)} OR {one_of(self._bucket, buckets)}"
+        sql += f" WHERE {where}" * bool(where) + f" LIMIT {limit}" * bool(limit)
         for batch in self._bulk.read(sql, self.staged):
             if self.key:
                 self.checksum += add_up(batch[HASH.name])

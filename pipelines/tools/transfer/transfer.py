@@ -2,64 +2,33 @@
 
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, suppress
-from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
 
 import pyarrow as pa
 
 from pipelines.core.builder import Attempt, Built, RunContext
-from pipelines.core.errors import Cancelled, PipelinesError
+from pipelines.core.errors import Cancelled, EngineError, PipelinesError
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Node, Refresh, Relation, split_key
+from pipelines.core.hints import is_large
 from pipelines.tools.draft import new_draft
-from pipelines.tools.transfer.buckets import BUCKETS, BucketSums
 from pipelines.tools.transfer.bulk import HASH_LIMIT, Conflict, Published, bulk_for
 from pipelines.tools.transfer.checked_read import CheckedRead
-from pipelines.tools.transfer.destination import Destination
+from pipelines.tools.transfer.destination import Destination, Overlap, TableSignals
+from pipelines.tools.transfer.reading import Delta, Reader, Reading
 from pipelines.tools.transfer.source import NoColumnsError, Shape, Source
 from pipelines.tools.transfer.spool import Spool, open_spool
+from pipelines.tools.transfer.state import TransferState
 
-_FORMAT = 1  # the version of the stored state and of the inventory
 _PROGRESS_SECONDS = 5
 _STRAY_WRITE = "written to during the transfer"  # in place of a signal, so that the next look repairs it
 # An engine may fail one of two threads that create the same schema at once.
 _creating_schemas = threading.Lock()
 
-
-@dataclass(frozen=True)
-class TransferState:
-    """What a transfer records for the next. If it is missing or out of date, all rows are copied.
-
-    The names of the fields are stored, as JSON keys.
-    """
-
-    layout: str  # see Source.layout
-    signal: str  # the destination table's signal after the write
-    rows: int
-    checksum: int  # the sum of the hashes in the inventory
-    mark: str | None  # the watermark: the highest cursor value that has been copied
-    inventory: str = ""  # the inventory's signal, which release 0.1.0 did not record
-    format: int = _FORMAT
-
-    @classmethod
-    def of(cls, detail: Mapping[str, Any]) -> "TransferState | None":
-        fits = detail.get("format") == _FORMAT and {*detail, "inventory"} == {
-            field.name for field in fields(cls)
-        }
-        return cls(**detail) if fits else None
-
-
-_LastRun = tuple[TransferState, BucketSums]
-
-
-class Delta(NamedTuple):
-    """The buckets that must be read again. Rows above the watermark are read as well."""
-
-    state: TransferState
-    buckets: pa.Array
-    before: BucketSums  # what the destination has in those buckets
+_Read = Callable[[Spool], Reading | None]
 
 
 class Transfer:
@@ -71,18 +40,20 @@ class Transfer:
         self._attempt = attempt
         self._cancelled = cancelled
         self._config = run.workspace.config.transfers[node.key]
-        self._reader = bulk_for(run.workspace.engine(split_key(self._config.source)[0]))
+        reader = bulk_for(run.workspace.engine(split_key(self._config.source)[0]))
         self._writer = bulk_for(run.workspace.engine(node.engine))
         self._destination = Destination(
             self._writer, run.names.relation(node.key), run.names.state_schema(node.engine)
         )
         assert attempt.source_checks is not None
-        self._source = CheckedRead(
-            self._reader,
+        self._checked = CheckedRead(
+            reader,
             run.names.relation(self._config.source),
-            Relation(run.names.state_schema(self._reader.engine.name), f"source_{fingerprint(node.key)}"),
+            Relation(run.names.state_schema(reader.engine.name), f"source_{fingerprint(node.key)}"),
             attempt.source_checks,
         )
+        progress = partial(self._with_progress, verb="read")
+        self._source = Reader(reader, self._writer, self._config, self._checked, progress)
         self._is_atomic = self._writer.engine.capabilities.transactions
         self._rows_moved = 0
 
@@ -105,64 +76,47 @@ class Transfer:
             else:
                 self._attempt.check(None)
                 signal = destination.signal()
-            return self._commit(Built(signal=signal))
+            return self._commit(Built(signal=signal, source_signal=self._checked.signal))
 
     def _copy_changes_or_all(self) -> Built:
-        if last := self._last_transfer():
-            with suppress(Conflict):
-                # If a row above the watermark has an existing key, retry without the watermark.
-                for watermark in dict.fromkeys((last[0].mark, None)):
-                    if built := self._copy(last, watermark):
-                        return built
-        built = self._copy(None, None)
-        assert built
-        return built
-
-    def _last_transfer(self) -> _LastRun | None:
-        """The last run's state and bucket sums, if they agree with each other."""
         state = None if self._attempt.full_refresh else TransferState.of(self._attempt.detail)
         with self._destination.engine.session():
             self._destination.prepare()
-            stored = self._destination.sums() if state else None
-        if state and stored and (stored.rows, stored.checksum) == (state.rows, state.checksum):
-            return state, stored
+        with suppress(Conflict):
+            if state and self._destination.has_inventory and (built := self._copy_changes(state)):
+                return built
+        built = self._copy(lambda spool: self._source.compared(spool, None, None, None), None)
+        assert built
+        return built
+
+    def _copy_changes(self, state: TransferState) -> Built | None:
+        """Tries each way to find the changes, from the cheapest."""
+        if is_large(state.rows) and state.inventory:
+            known = partial(self._source.known_changes, state=state, attempt=self._attempt)
+            for read in (known, partial(self._source.written_since_bookmark, state=state)):
+                if built := self._copy(partial(_unless_refused, read), state):
+                    return built
+        stored = self._destination.sums()
+        if not stored or (stored.rows, stored.checksum) != (state.rows, state.checksum):
+            return None
+        # If a row above the watermark has an existing key, retry without the watermark.
+        for watermark in dict.fromkeys((state.mark, None)):
+            compared = partial(self._source.compared, state=state, stored=stored, watermark=watermark)
+            if built := self._copy(compared, state):
+                return built
         return None
 
-    def _copy(self, last: _LastRun | None, watermark: str | None) -> Built | None:
-        """Copies what changed since `last`, or else every row. None means: retry with no watermark."""
+    def _copy(self, read: _Read, state: TransferState | None) -> Built | None:
+        """None means that this way of reading was not enough."""
         with open_spool() as spool:
-            source, delta = self._source.run(lambda table: self._read(table, spool, last, watermark))
-            return self._merge(source, spool, delta) if delta else self._replace(source, spool)
+            if not (reading := read(spool)):
+                return None
+            if reading.delta and state:
+                return self._merge(reading, reading.delta, spool, state)
+            return self._replace(reading, spool)
 
-    def _read(
-        self, table: Relation, spool: Spool, last: _LastRun | None, watermark: str | None
-    ) -> tuple[Source, Delta | None]:
-        native = self._reader.engine.settings.type == self._writer.engine.settings.type
-        source = Source(self._reader, table, self._config, native=native)
-        for field in source.columns:
-            self._writer.column_type(field)  # refuses a column before any row is read
-        delta = self._plan(source, last, watermark) if last else None
-        if not delta or len(delta.buckets) or watermark is not None:
-            with closing(source.read(delta.buckets if delta else None, watermark)) as batches:
-                spool.fill(source.staged, self._with_progress(batches, "read"))
-        else:
-            spool.fill(source.staged, ())
-        return source, delta
-
-    def _plan(self, source: Source, last: _LastRun, watermark: str | None) -> Delta | None:
-        """What to read again, or None if the whole table must be copied."""
-        state, stored = last
-        if source.layout != state.layout:
-            return None
-        if self._config.append_only and watermark is not None and source.count(watermark) == state.rows:
-            buckets = pa.nulls(0, pa.int64())
-        elif self._reader.checksums:
-            buckets = stored.differing(source.sums(watermark))
-        else:
-            return None
-        return Delta(state, buckets, stored.within(buckets)) if len(buckets) <= BUCKETS // 2 else None
-
-    def _replace(self, source: Source, spool: Spool) -> Built:
+    def _replace(self, reading: Reading, spool: Spool) -> Built:
+        source = reading.source
         destination, engine = self._destination, self._destination.engine
         self._rows_moved += spool.rows
         with engine.session():
@@ -178,9 +132,11 @@ class Transfer:
                     if source.key and not self._is_atomic:
                         inventory = destination.inventory_signal()
                 checksum, mark = source.checksum % HASH_LIMIT, source.next_watermark(None)
-                state = TransferState(source.layout, signal, spool.rows, checksum, mark, inventory)
+                state = TransferState(source.layout, signal, spool.rows, checksum, mark, inventory=inventory)
                 same = signal == before == self._attempt.detail.get("signal")
-                return self._commit(replace(_built(state, changed=not same), invalidated=invalidated))
+                return self._commit(
+                    replace(_built(state, reading, changed=not same), invalidated=invalidated)
+                )
 
     def _publish(self, shape: Shape) -> Published:
         """Checks the staged rows, and makes them the table's only ones."""
@@ -196,38 +152,64 @@ class Transfer:
         destination.replace_inventory(shape)
         return Published(destination.verified_signal() or _STRAY_WRITE, None, dropped)
 
-    def _merge(self, source: Source, spool: Spool, delta: Delta) -> Built | None:
+    def _merge(self, reading: Reading, delta: Delta, spool: Spool, state: TransferState) -> Built | None:
         """Raises Conflict if the table or its inventory is not as the last run left it."""
-        destination, state, signal = self._destination, delta.state, None
+        destination, source, written = self._destination, reading.source, None
+        gone, gone_checksum = (delta.before.rows, delta.before.checksum) if delta.before else (0, 0)
         # In a snapshot, the signals include no write that someone else commits meanwhile.
-        with self._writer.snapshot(destination.table):
-            inventory = destination.inventory_signal()
-            if state.inventory not in ("", inventory) or state.signal != destination.signal():
-                raise Conflict(f"Something else wrote to {destination.table} or its inventory.")
+        with self._writer.snapshot(destination.table), ExitStack() as stack:
+            # A signal that is worked out from the written rows alone leaves any other write to show later.
+            by_sums = is_large(state.rows) and self._is_atomic and not destination.has_side_effects()
+            signals = self._signals_before(state, by_sums=by_sums)
             self._rows_moved += spool.rows
-            if spool.rows or delta.before.rows:
-                with destination.staged(source, self._with_progress(spool, "loaded")):
-                    overlap = destination.overlap(source, delta.buckets)
-                    if overlap.outside:
-                        return None
-                    emptied = delta.buckets if delta.before.rows != overlap.known else None
-                    if emptied is not None or overlap.identical < spool.rows:
-                        signal = self._write_changes(source, emptied, has_updates=bool(overlap.known))
-                        inventory = destination.inventory_signal()
-            if self._is_atomic or not signal:
+            overlap = Overlap()
+            if is_large(state.rows):
+                destination.index(source.key)
+            if spool.rows or gone:
+                stack.enter_context(destination.staged(source, self._with_progress(spool, "loaded")))
+                overlap = destination.overlap(source, delta.buckets, with_checksum=not delta.before)
+            if not delta.before:
+                gone, gone_checksum = overlap.known, overlap.checksum
+            elif overlap.outside:
+                return None
+            rows = state.rows - gone + spool.rows
+            if delta.source_rows not in (None, rows):
+                return None
+            emptied = delta.buckets if gone != overlap.known else None
+            if emptied is not None or overlap.identical < spool.rows:
+                write = partial(self._write_changes, source, emptied, has_updates=bool(overlap.known))
+                if by_sums:
+                    written = destination.signals_after(write, source, emptied, signals)
+                else:
+                    write()
+                    signal = destination.signal() if self._is_atomic else destination.verified_signal()
+                    written = TableSignals(signal or _STRAY_WRITE, destination.inventory_signal())
+            stack.close()
+            if self._is_atomic or not written:
                 self._attempt.check(None)
             state = replace(
                 state,
-                signal=signal or state.signal,
-                rows=state.rows - delta.before.rows + spool.rows,
-                checksum=(state.checksum - delta.before.checksum + source.checksum) % HASH_LIMIT,
+                signal=(written or signals).table,
+                rows=rows,
+                checksum=(state.checksum - gone_checksum + source.checksum) % HASH_LIMIT,
                 mark=source.next_watermark(state.mark),
-                inventory=inventory,
+                inventory=(written or signals).inventory,
             )
-            return self._commit(_built(state, changed=bool(signal)))
+            return self._commit(_built(state, reading, changed=bool(written)))
 
-    def _write_changes(self, source: Source, emptied: pa.Array | None, *, has_updates: bool) -> str:
-        """Returns the table's new signal."""
+    def _signals_before(self, state: TransferState, *, by_sums: bool) -> TableSignals:
+        """Reads those that no later look would, and that this run's own first look has not."""
+        destination, table, inventory = self._destination, state.signal, state.inventory
+        is_quick = by_sums and self._attempt.is_quick
+        if not (is_quick and inventory):
+            inventory = destination.inventory_signal()
+        if not by_sums or (self._config.append_only and not is_quick):
+            table = destination.signal()
+        if state.inventory not in ("", inventory) or state.signal != table:
+            raise Conflict(f"Something else wrote to {destination.table} or its inventory.")
+        return TableSignals(table, inventory)
+
+    def _write_changes(self, source: Source, emptied: pa.Array | None, *, has_updates: bool) -> None:
         destination = self._destination
         if not self._is_atomic:
             self._check_preview(destination.after_merge(source, emptied))
@@ -237,7 +219,6 @@ class Transfer:
             destination.merge(source, emptied)
         else:
             destination.append(source)
-        return destination.signal() if self._is_atomic else destination.verified_signal() or _STRAY_WRITE
 
     def _check_preview(self, rows: str) -> None:
         """Without transactions, the new rows are checked as a query, before they are written."""
@@ -248,7 +229,7 @@ class Transfer:
             self._attempt.check(None)
 
     def _commit(self, built: Built) -> Built:
-        built = replace(built, source_signal=self._source.signal, metadata={"rows_moved": self._rows_moved})
+        built = replace(built, metadata={**built.metadata, "rows_moved": self._rows_moved})
         if self._is_atomic:
             self._attempt.commit(built)
         return built
@@ -284,6 +265,21 @@ class Transfer:
                 logged_at = time.monotonic()
 
 
-def _built(state: TransferState, *, changed: bool) -> Built:
-    # Even a merge counts as from scratch: it leaves the same rows as a whole copy would.
-    return Built(changed, from_scratch=True, detail=asdict(state), signal=state.signal)
+def _unless_refused(read: _Read, spool: Spool) -> Reading | None:
+    """A value may have outgrown its column's last type. A full comparison fits it again, or reports it."""
+    with suppress(EngineError):
+        return read(spool)
+    return None
+
+
+def _built(state: TransferState, reading: Reading, *, changed: bool) -> Built:
+    state = replace(state, bookmark=reading.bookmark, decimals=reading.source.decimals)
+    return Built(
+        changed,
+        from_scratch=True,  # even a merge leaves the same rows as a whole copy would
+        detail=state.as_detail(),
+        metadata={"row_count": state.rows},
+        signal=state.signal,
+        source_signal=reading.signal,
+        estimated=not reading.signal,
+    )

@@ -59,14 +59,20 @@ class Cluster:
             "timezone": "UTC",
             **settings,
         }
-        with (self.folder / "log").open("w") as log:
-            self._process = subprocess.Popen(
-                [programs / "postgres", "-D", "data", *(f"--{k}={v}" for k, v in settings.items())],
-                stdout=log,
-                stderr=log,
-                **owner,
-            )
+        self._command = [programs / "postgres", "-D", "data", *(f"--{k}={v}" for k, v in settings.items())]
+        self._owner = owner
         atexit.register(self.stop)
+        self._start()
+
+    def crash_and_restart(self):
+        """The server recovers from its log, and loses its statistics."""
+        self._process.send_signal(signal.SIGQUIT)
+        self._process.wait()
+        self._start()
+
+    def _start(self):
+        with (self.folder / "log").open("a") as log:
+            self._process = subprocess.Popen(self._command, stdout=log, stderr=log, **self._owner)
         retry(stop=stop_after_delay(60), wait=wait_fixed(0.05), reraise=True)(self.run)("SELECT 1")
 
     def table(self, dbname):

@@ -1,0 +1,88 @@
+"""Keeps the scans of large tables to a small share of the time."""
+
+import math
+import time
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+
+from pipelines.core.hints import Hint
+
+_SHARE = 0.04
+_SHARE_WHILE_SILENT = 0.01  # while the engine's statistics show no write to the tables
+
+
+class ExactLooks:
+    """When a stream's large tables are next scanned: a while after the first write to their engines."""
+
+    def __init__(self) -> None:
+        self._cost = self._scan_cost = 0.0
+        self._owed_since: float | None = -math.inf
+        self._commits: Hashable = None  # the engines' state just before the last scan
+        self._activity: Mapping[str, str] = {}
+        self._is_silent = False
+        self._run_began: float | None = None
+
+    def note(self, commits: Hashable, hints: Mapping[str, Hint] | None = None) -> None:
+        """`commits` is None if it is unknown. `hints` are those of a look that was just made."""
+        if self._owed_since is None and (commits is None or commits != self._commits):
+            self._owed_since = time.monotonic()
+        if hints is not None:
+            self._is_silent &= _activity(hints) == self._activity
+
+    def note_run(self, *, is_exact: bool) -> None:
+        """A run was requested, which the statistics may not show yet."""
+        self._is_silent = False
+        self.note(None)
+        if is_exact:
+            self._owed_since = self._run_began = time.monotonic()
+
+    def note_no_run(self) -> None:
+        """The run that followed the last scan has ended, and its time counts too."""
+        if self._run_began is not None:
+            # The limit is for a sensor that was off meanwhile, and for a run that had real work to do.
+            seconds = min(time.monotonic() - self._run_began, 1 + 5 * self._scan_cost)
+            self._cost, self._run_began = self._scan_cost + seconds, None
+            self._owed_since = time.monotonic()
+
+    @property
+    def seconds_left(self) -> float:
+        if self._owed_since is None or self._run_began is not None:
+            return math.inf
+        share = _SHARE_WHILE_SILENT if self._is_silent else _SHARE
+        return self._owed_since + self._cost / share - time.monotonic()
+
+    @contextmanager
+    def scanning(self, commits: Hashable, hints: Mapping[str, Hint]) -> Iterator[None]:
+        started, cpu = time.monotonic(), time.process_time()
+        try:
+            yield
+            self._commits, self._activity, self._owed_since = commits, _activity(hints), None
+            self._is_silent = all(self._activity.values())
+        except BaseException:
+            self._owed_since = time.monotonic()
+            raise
+        finally:  # an embedded engine scans on several cores
+            self._cost = self._scan_cost = max(time.monotonic() - started, time.process_time() - cpu)
+
+
+def _activity(hints: Mapping[str, Hint]) -> dict[str, str]:
+    return {key: hint.activity for key, hint in hints.items()}
+
+
+class Budget:
+    """Seconds that may be spent. It refills at a share of the time that passes, up to a limit."""
+
+    def __init__(self, share: float, most: float) -> None:
+        self._share = share
+        self._most = most
+        self._full_at = -math.inf
+
+    def spend(self, seconds: float) -> None:
+        self._full_at = max(self._full_at, time.monotonic()) + seconds / self._share
+
+    def refill(self) -> None:
+        self._full_at = -math.inf
+
+    @property
+    def is_spent(self) -> bool:
+        return (self._full_at - time.monotonic()) * self._share >= self._most

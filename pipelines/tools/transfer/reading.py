@@ -1,0 +1,140 @@
+"""Finds and reads the rows of a source that the destination may lack."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from pipelines.core.builder import Attempt
+from pipelines.core.config import TransferConfig
+from pipelines.core.graph import Relation
+from pipelines.core.hints import is_large, totals_in
+from pipelines.tools.transfer.buckets import BUCKETS, BucketSums
+from pipelines.tools.transfer.bulk import Bulk, Decimals
+from pipelines.tools.transfer.checked_read import CheckedRead
+from pipelines.tools.transfer.source import Source
+from pipelines.tools.transfer.spool import Spool
+from pipelines.tools.transfer.state import TransferState
+
+_NO_BUCKETS = pa.nulls(0, pa.int64())
+# More rows than this are left to the checksums, which skip those that were written but not changed.
+_FEWEST_SELECTED, _MOST_SELECTED = 10_000, 250_000
+_SELECTED_SHARE = 0.02
+
+
+class Delta(NamedTuple):
+    """How the rows that were read relate to those that the destination has."""
+
+    buckets: pa.Array = _NO_BUCKETS  # those that were read whole
+    # What the destination has in those buckets. If None, each row replaces the one with its key.
+    before: BucketSums | None = None
+    source_rows: int | None = None  # if the result would have another number of rows, some were deleted
+
+
+class Reading(NamedTuple):
+    """One read of the source, whose rows are in the spool."""
+
+    source: Source
+    delta: Delta | None  # None if they are all of its rows
+    signal: str = ""  # the source's; empty if other changes were not looked for
+    bookmark: str = ""
+
+
+class Reader:
+    """The ways to read, from the cheapest. Each gives None if it does not apply."""
+
+    def __init__(
+        self,
+        bulk: Bulk,
+        writer: Bulk,
+        config: TransferConfig,
+        checked: CheckedRead,
+        with_progress: Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]],
+    ) -> None:
+        self._bulk = bulk
+        self._writer = writer
+        self._config = config
+        self._checked = checked
+        self._with_progress = with_progress
+
+    def known_changes(self, spool: Spool, state: TransferState, attempt: Attempt) -> Reading | None:
+        """The rows that this run wrote to the source, or else those above the watermark. It scans nothing."""
+        table, changed = self._checked.source, attempt.changed_rows
+        if not (changed or attempt.may_follow_cursor):
+            return None
+        with self._bulk.snapshot(table):
+            source = self._source(table, state.decimals)
+            if changed and changed.totals:
+                now = self._bulk.engine.signals.sums(table, changed.where)
+                if not now or now.totals != changed.totals:  # its checks saw other rows
+                    return None
+            where = changed.where if changed else source.above(state.mark)
+            is_read = source.layout == state.layout and self._select(spool, source, where, state)
+        return Reading(source, Delta(), "", state.bookmark) if is_read and (changed or spool.rows) else None
+
+    def written_since_bookmark(self, spool: Spool, state: TransferState) -> Reading | None:
+        """The rows that the engine says were written since the last comparison. It computes no checksum."""
+
+        def read(table: Relation) -> Reading | None:
+            source = self._source(table, state.decimals)
+            written = source.layout == state.layout and self._bulk.written_since(table, state.bookmark)
+            where = written and source.with_keys_of(written, _most_rows(state) + 1)
+            if not (where and self._select(spool, source, where, state)):
+                return None
+            signal = self._checked.signal
+            return Reading(
+                source, Delta(source_rows=totals_in(signal)[0]), signal, self._bulk.bookmark(table)
+            )
+
+        return self._checked.run(read) if state.bookmark else None
+
+    def compared(
+        self, spool: Spool, state: TransferState | None, stored: BucketSums | None, watermark: str | None
+    ) -> Reading:
+        """The rows above `watermark` and those of the buckets that differ from `stored`, or else all."""
+
+        def read(table: Relation) -> Reading:
+            source = self._source(table, {})
+            for field in source.columns:
+                self._writer.column_type(field)  # refuses a column before any row is read
+            delta = self._differing(source, state, stored, watermark) if state and stored else None
+            if delta and not len(delta.buckets) and watermark is None:
+                spool.fill(source.staged, ())
+            else:
+                self._fill(spool, source, source.in_buckets(delta.buckets, watermark) if delta else "")
+            rows = state.rows if state and delta else spool.rows
+            bookmark = self._bulk.bookmark(table) if source.key and is_large(rows) else ""
+            return Reading(source, delta, "", bookmark)
+
+        return self._checked.run(read)._replace(signal=self._checked.signal)
+
+    def _differing(
+        self, source: Source, state: TransferState, stored: BucketSums, watermark: str | None
+    ) -> Delta | None:
+        if source.layout != state.layout:
+            return None
+        if self._config.append_only and watermark is not None and source.count(watermark) == state.rows:
+            buckets = _NO_BUCKETS
+        elif self._bulk.checksums:
+            buckets = stored.differing(source.sums(watermark))
+        else:
+            return None
+        return Delta(buckets, stored.within(buckets)) if len(buckets) <= BUCKETS // 2 else None
+
+    def _source(self, table: Relation, decimals: Decimals) -> Source:
+        native = self._bulk.engine.settings.type == self._writer.engine.settings.type
+        return Source(self._bulk, table, self._config, decimals, native=native)
+
+    def _select(self, spool: Spool, source: Source, where: str, state: TransferState) -> bool:
+        """Returns False if there are too many rows."""
+        self._fill(spool, source, where, _most_rows(state) + 1)
+        return spool.rows <= _most_rows(state)
+
+    def _fill(self, spool: Spool, source: Source, where: str, limit: int | None = None) -> None:
+        with closing(source.read(where, limit)) as batches:
+            spool.fill(source.staged, self._with_progress(batches))
+
+
+def _most_rows(state: TransferState) -> int:
+    return min(max(_FEWEST_SELECTED, int(state.rows * _SELECTED_SHARE)), _MOST_SELECTED)

@@ -1,0 +1,158 @@
+"""Polls one engine for all its streams, and wakes the triggers of those that may have changed."""
+
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from pipelines.core.errors import EngineError
+from pipelines.core.hints import Hint
+from pipelines.core.naming import Names
+from pipelines.core.settings import Capabilities
+from pipelines.sensors.pacing import Budget
+from pipelines.sensors.watch import StreamWatch
+from pipelines.workspace import Workspace
+
+_POLL_SECONDS = 0.1
+_SLOWEST_SWEEP_SECONDS = 0.5
+_SWEEP_SHARE = 0.03
+_STATISTICS_DELAY_SECONDS = 12
+_BRANCH_SECONDS = 1
+_FEW_STREAMS = 3  # these are quicker to look at one by one than to sweep first
+_LOOKS_AT_ONCE = 2
+_LONGEST_TURN_SECONDS = 2  # a look that is stuck keeps no other waiting for longer
+
+
+class _Stream(NamedTuple):
+    watch: StreamWatch
+    is_wanted: Callable[[], bool]
+    woken: threading.Event
+
+
+class Lookout(threading.Thread):
+    """After any commit it sweeps all the streams in one round trip, and wakes those whose hints differ.
+
+    A hint can miss a change, so the others are woken too, in turn, within a small share of the time.
+    """
+
+    def __init__(self, engine: str) -> None:
+        super().__init__(name=f"lookout {engine}", daemon=True)
+        self.stopped = threading.Event()
+        self._engine = engine
+        self._streams: dict[str, _Stream] = {}
+        self._turns = threading.Semaphore(_LOOKS_AT_ONCE)
+        self._budget = Budget(share=0.02, most=1)  # for the looks that find nothing
+        self._commits: Hashable = None
+        self._hints: dict[str, Hint | None] = {}  # from the last sweep
+        self._unseen: dict[str, None] = {}  # those that have had no look since a commit, oldest first
+        self._needs_sweep = False
+        self._committed_at = self._sweep_at = self._names_at = 0.0
+        self._names: Names | None = None
+
+    # For triggers
+
+    def add(self, watch: StreamWatch, is_wanted: Callable[[], bool], woken: threading.Event) -> None:
+        """Sets `woken` whenever the stream is worth a look, and a last time once it is no longer wanted."""
+        self._streams[watch.key] = _Stream(watch, is_wanted, woken)
+
+    def follows(self, key: str) -> bool:
+        """If not, the trigger must poll: a view can change with no commit, and some engines show none."""
+        stream = self._streams.get(key)
+        if not stream:
+            return False
+        return not _capabilities(stream.watch.workspace, self._engine).shared or bool(self._hints.get(key))
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Surrounds a look, so that many streams share a few connections."""
+        has_turn = self._turns.acquire(timeout=_LONGEST_TURN_SECONDS)
+        try:
+            yield
+        finally:
+            if has_turn:
+                self._turns.release()
+
+    def note_look(self, seconds: float, *, found_work: bool) -> None:
+        if found_work:
+            self._budget.refill()
+        else:
+            self._budget.spend(min(seconds, _SLOWEST_SWEEP_SECONDS))
+
+    # Polling
+
+    def run(self) -> None:
+        pause = _POLL_SECONDS
+        while not self.stopped.wait(pause):
+            for key, stream in list(self._streams.items()):
+                if not stream.is_wanted() and self._streams.get(key) is stream:
+                    del self._streams[key]
+                    stream.woken.set()
+            if not (streams := dict(self._streams)):
+                continue
+            workspace = next(iter(streams.values())).watch.workspace
+            pause = min(_POLL_SECONDS, _capabilities(workspace, self._engine).poll_seconds)
+            try:
+                self._poll(workspace, streams)
+            except Exception:  # each trigger meets the error itself, and reports it
+                self._hints, self._commits, pause = {}, None, _BRANCH_SECONDS
+                self._wake(streams, list(streams))
+
+    def _poll(self, workspace: Workspace, streams: dict[str, _Stream]) -> None:
+        names, now = self._current_names(workspace, streams), time.monotonic()
+        engines = {name for stream in streams.values() for name in stream.watch.engines}
+        own = workspace.engine(self._engine).signals.commits()
+        is_shared = _capabilities(workspace, self._engine).shared
+        if own is None and is_shared:
+            return
+        # A local file's stamp is free, and shows a hand edit of a transfer's destination too.
+        files = [] if is_shared else sorted(engines - {self._engine})
+        commits = own, [workspace.engine(name).signals.stamp() for name in files]
+        if own is None or commits != self._commits:
+            self._commits, self._committed_at, self._needs_sweep = commits, now, True
+            self._unseen.update(dict.fromkeys(streams))
+        if len(streams) <= _FEW_STREAMS and self._unseen and not self._budget.is_spent:
+            self._wake(streams, list(self._unseen))
+            self._needs_sweep &= is_shared
+        has_statistics = any(hint and hint.activity for hint in self._hints.values())
+        may_lag = has_statistics and now - self._committed_at < _STATISTICS_DELAY_SECONDS
+        is_new = is_shared and not streams.keys() <= self._hints.keys()
+        if (self._needs_sweep or may_lag or is_new) and now >= self._sweep_at:
+            self._sweep(workspace, names, streams)
+        if self._unseen and not (self._needs_sweep or self._budget.is_spent):
+            self._wake(streams, list(self._unseen)[:_LOOKS_AT_ONCE])
+
+    def _sweep(self, workspace: Workspace, names: Names, streams: dict[str, _Stream]) -> None:
+        started, tables = time.monotonic(), {key: names.relation(key) for key in streams}
+        cursors = {table: workspace.config.streams[key].cursor for key, table in tables.items()}
+        found = {}
+        with suppress(EngineError):  # a loader has locked a table, so each trigger polls for now
+            found = workspace.engine(self._engine).signals.sweep(cursors)
+        hints = {key: found.get(table) for key, table in tables.items()}
+        changed = [key for key in hints if key not in self._hints or hints[key] != self._hints[key]]
+        self._hints, self._needs_sweep = hints, not found and any(self._hints.values())
+        self._wake(streams, changed)
+        for key, hint in hints.items():
+            if hint and (hint.sees_every_row or hint.is_large):  # a large one paces its own scans
+                self._unseen.pop(key, None)
+        now = time.monotonic()
+        self._sweep_at = now + min((now - started) / _SWEEP_SHARE, _SLOWEST_SWEEP_SECONDS)
+
+    def _current_names(self, workspace: Workspace, streams: dict[str, _Stream]) -> Names:
+        """Wakes every trigger if the git branch has changed."""
+        if not self._names or self._names.graph is not workspace.graph or time.monotonic() > self._names_at:
+            before, self._names = self._names, workspace.names(create=False)
+            self._names_at = time.monotonic() + _BRANCH_SECONDS
+            if before and (before.schemas, before.deferred) != (self._names.schemas, self._names.deferred):
+                self._wake(streams, list(streams))
+        return self._names
+
+    def _wake(self, streams: dict[str, _Stream], keys: list[str]) -> None:
+        for key in keys:
+            self._unseen.pop(key, None)
+            if key in streams:
+                streams[key].woken.set()
+
+
+def _capabilities(workspace: Workspace, engine: str) -> Capabilities:
+    return workspace.config.engines[engine].capabilities

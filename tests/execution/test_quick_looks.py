@@ -1,0 +1,203 @@
+"""Large tables are built on quick looks, and the exact looks then leave what `sync` would."""
+
+import random
+from collections import Counter
+from contextlib import closing, contextmanager
+
+import pytest
+
+from pipelines.core.hints import Sums
+from pipelines.tools.transfer.reading import Reader
+from tests.support.checked import ORDERS, dbt_model
+from tests.support.large import COLUMNS, STREAM, Large, keyed, transfer
+from tests.support.samples import column_tests
+from tests.support.servers import database, postgres
+
+ENGINES = pytest.mark.parametrize("engine_type", ["duckdb", "postgres"])
+X_KEYED = (
+    'config {type: "incremental", uniqueKey: ["id"], assertions: {nonNull: ["amount"]}} '
+    f'select {COLUMNS} from ${{ref("orders")}} '
+    f"${{when(incremental(), `except distinct select {COLUMNS} from ${{self()}}`)}}"
+)
+
+
+@pytest.fixture
+def large(engine_type, project, tmp_path, monkeypatch):
+    with database(engine_type, tmp_path) as engine, closing(Large(project, engine, monkeypatch)) as large:
+        yield large
+
+
+@contextmanager
+def own_server(engine_type, folder):
+    """Yields the engine, and its cluster if it has one."""
+    if engine_type == "duckdb":
+        with database(engine_type, folder) as engine:
+            yield engine, None
+    else:
+        cluster = postgres.Cluster()
+        yield cluster.table("postgres"), cluster
+        cluster.stop()
+
+
+def count_ways_of_reading(monkeypatch):
+    used, real = Counter(), dict(vars(Reader))
+    for name in ("known_changes", "written_since_bookmark"):
+
+        def spy(self, *arguments, name=name, **named):
+            reading = real[name](self, *arguments, **named)
+            by_key = "attempt" in named and named["attempt"].changed_rows
+            used["keys" if by_key else name] += bool(reading)
+            return reading
+
+        monkeypatch.setattr(Reader, name, spy)
+    return used
+
+
+@ENGINES
+def test_no_change_is_missed_for_good_and_none_is_appended_twice(engine_type, project, tmp_path, monkeypatch):
+    chance, used = random.Random(2027), count_ways_of_reading(monkeypatch)
+    with (
+        own_server(engine_type, tmp_path) as (engine, cluster),
+        closing(Large(project, engine, monkeypatch)) as db,
+    ):
+        db.sql("create table raw.refunds as select * from raw.orders")
+        gone = f"delete from {{{{ this }}}} where id not in (select id from {ORDERS})"
+        log = "select count(*) as n from {{ source('raw', 'refunds') }}"
+        db.dbt(
+            {
+                "models/keyed.sql": keyed(),
+                "models/pruned.sql": keyed(post_hook=gone),
+                "models/log.sql": dbt_model(log, materialized="incremental"),
+            }
+        ).sqlx(x_keyed=X_KEYED)
+        copies = {
+            ("far", "keyed"): "mart.keyed",
+            ("db", "x_keyed"): "mart.x_keyed",
+            ("far", "pruned"): "mart.pruned",
+            ("db", "orders"): "raw.orders",
+        }
+        transfers = (transfer(name, f"db/{t.replace('.', '/')}", to) for (to, name), t in copies.items())
+        db.wire('[streams."db/raw/refunds"]\ncursor = "at_"\n' + "".join(transfers))
+
+        def some():
+            return f"id % 7 = {chance.randrange(7)}"
+
+        def restart():
+            if cluster:
+                cluster.crash_and_restart()
+            db.restart_watching()
+
+        changes = [
+            lambda: db.insert(db.clock + 100),
+            lambda: db.sql(f"update raw.orders set amount = amount + 1, at_ = {db.tick()} where {some()}"),
+            lambda: db.sql(f"insert into raw.orders values ({-db.tick()}, 1, 0)"),  # a late row
+            lambda: db.sql(f"update raw.orders set amount = amount + 1 where {some()}"),
+            lambda: db.sql(f"delete from raw.orders where {some()}"),
+            lambda: db.project.sql("far", f"update copy.keyed set amount = -1 where {some()}"),
+            lambda: db.sql(f"delete from copy.orders where {some()}"),
+            lambda: cluster and db.sql("select pg_stat_reset()"),
+            restart,
+        ]
+        deck = chance.sample(changes, len(changes)) + chance.sample(changes[:5], 5)
+        for turn in range(7):
+            for change in (deck.pop(), deck.pop()):
+                change()
+            db.insert(db.clock + 100)
+            db.sql(f"update raw.refunds set at_ = {db.tick()} where id = 1")
+            assert all(report.ok for report in db.look())
+            assert db.rows("copy.keyed", "far")[-1] == db.rows("raw.orders")[-1]
+            if turn % 2:  # this is undone before any exact look, and the quick one may have built it
+                db.sql("update raw.orders set amount = -amount where id = (select max(id) from raw.orders)")
+                db.insert(-1000 - turn)
+                db.look()
+                db.sql("update raw.orders set amount = -amount where id = (select max(id) from raw.orders)")
+            db.syncs() if turn % 3 == 2 else db.settle()
+
+            source = db.rows("raw.orders")
+            assert db.rows("mart.pruned") == source
+            assert set(db.rows("mart.keyed")) >= set(source) <= set(db.rows("mart.x_keyed"))
+            for (to, name), table in copies.items():
+                assert db.rows(f"copy.{name}", to) == db.rows(table), (turn, name)
+            assert not db.syncs().built
+            assert db.sql("select count(*) from mart.log") == [(turn + 2,)]
+    assert used["keys"] and used["known_changes"], used
+    assert bool(used["written_since_bookmark"]) == bool(cluster), used
+
+
+@ENGINES
+def test_a_new_row_reaches_the_copy_with_no_scan_of_ours(large, monkeypatch):
+    large.dbt({"models/keyed.sql": keyed(), "models/s.yml": column_tests(keyed=("amount", ["not_null"]))})
+    large.wire(transfer("keyed", "db/mart/keyed", "db"))
+    with monkeypatch.context() as patch:
+        patch.setattr(Sums, "signal", property(lambda self: pytest.fail("A table was scanned.")))
+        patch.setattr(Reader, "compared", lambda *_, **__: pytest.fail("The source was compared."))
+        large.insert(100)
+        large.sql(f"update raw.orders set amount = 0, at_ = {large.tick()} where id = 3")
+        [report] = large.look()
+        assert report.ok, report.failed
+        assert report.built["db/copy/keyed"].metadata["rows_moved"] == 2
+        assert not large.look()
+    assert large.rows("copy.keyed") == large.rows("raw.orders")
+    # The signals that were worked out from the written rows are those that a scan gives.
+    [report] = large.look(exact=True)
+    assert report.built["db/copy/keyed"].metadata["rows_moved"] == 0
+    assert not large.settle()
+
+
+@ENGINES
+def test_a_row_edited_after_its_check_is_not_copied(large, monkeypatch):
+    large.dbt({"models/keyed.sql": keyed(), "models/s.yml": column_tests(keyed=("amount", ["not_null"]))})
+    large.wire(transfer("keyed", "db/mart/keyed"))
+    read = Reader.known_changes
+
+    def edit_first(*arguments, **named):
+        large.sql("update mart.keyed set amount = null where id = 100")
+        return read(*arguments, **named)
+
+    monkeypatch.setattr(Reader, "known_changes", edit_first)
+    large.insert(100)
+    [report] = large.look()
+    assert "far/copy/keyed" in report.failed
+    assert len(large.rows("copy.keyed", "far")) == 20
+
+
+@ENGINES
+def test_a_table_that_is_rebuilt_whole_is_built_once_for_a_change(large):
+    large.dbt({"models/total.sql": dbt_model(f"select count(*) as n from {ORDERS}", materialized="table")})
+    large.wire("").insert(100)
+    assert [list(report.built) for report in large.look()] == [["db/mart/total"]]
+    assert not large.look() and not large.settle()
+
+
+@pytest.mark.parametrize("engine_type", ["postgres"])
+def test_sync_finds_changed_rows_by_their_versions_and_deletes_by_the_count(large, monkeypatch):
+    used = count_ways_of_reading(monkeypatch)
+    large.sql("alter table raw.orders add column price numeric default 1.5")
+    large.wire(transfer("orders", STREAM))
+
+    def copied(change):
+        large.sql(change)
+        moved = large.syncs().built["far/copy/orders"].metadata["rows_moved"]
+        assert large.rows("copy.orders", "far") == large.rows("raw.orders")
+        return moved
+
+    assert copied("update raw.orders set amount = 0 where id in (3, 4)") == 2
+    assert used["written_since_bookmark"] == 1
+    copied("delete from raw.orders where id = 5; insert into raw.orders values (50, 0, 0)")
+    copied("update raw.orders set id = 60 where id = 6")
+    copied("update raw.orders set price = 1e-15 where id = 7")  # more places than its type had
+    assert large.project.sql("far", "select price > 0 as kept from copy.orders where id = 7")[0]["kept"]
+    large.sql("delete from raw.orders where id = 8; insert into raw.orders values (9, 0, 0)")
+    assert "a duplicate key (id = 9)" in large.fails().failed["far/copy/orders"]
+
+
+def test_postgres_gets_indexes_on_the_keys_that_we_merge_on(project, tmp_path, monkeypatch):
+    with database("postgres", tmp_path) as engine:
+        large = Large(project, engine, monkeypatch, rows=30_000, least_rows=250_000)
+        large.dbt({"models/keyed.sql": keyed()}).wire(transfer("keyed", "db/mart/keyed", "db"))
+        large.insert(0)
+        large.syncs()
+        large.project.build(full_refresh=True)
+        indexed = large.sql("select schemaname from pg_indexes where indexdef like '%(id)' order by 1")
+        large.close()
+    assert indexed == [("copy",), ("mart",), ("pipelines_state",)]
