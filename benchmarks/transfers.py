@@ -121,7 +121,7 @@ def speed(folder, source, engine, rows, repeats=3):
         check_copy(other, engine)
     mine, peer = statistics.median(ours), statistics.median(theirs)
     result = f"{peer / mine:.1f}x: {mine:.1f} s against {peer:.1f} s"
-    return f"{rows:,} rows against dlt's Arrow back end, median of {repeats}", result, "1x, aiming for 2x"
+    return f"{rows:,} rows against dlt's Arrow back end, median of {repeats}", result, "2.5x"
 
 
 def main():

@@ -2,13 +2,15 @@
 
 import io
 import re
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from typing import IO
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from queue import Queue
+from typing import Any
 
 import pyarrow as pa
 from pyarrow import csv
 
+from pipelines.core.cancellation import in_thread
 from pipelines.core.graph import Relation
 from pipelines.engines.pgwire.text import ARROW_TYPES, SESSION_SETTINGS, PostgresText
 from pipelines.engines.postgres.transfer_writes import PostgresWrites
@@ -99,16 +101,12 @@ class PostgresBulk(PostgresWrites):
             for field, name in zip(schema, map(self.engine.quote, schema.names), strict=True)
         )
         text = PostgresText(self.refuse)
-        # The driver pushes rows and cannot be paused, so they wait in a file.
-        with tempfile.TemporaryFile() as file:
-            rows = _CsvRows(file)
-            with self.engine.transaction(), self.engine.session() as link, link.cursor() as cursor:
-                cursor.execute(
-                    "; ".join(f"SET LOCAL {name} = '{to}'" for name, to in SESSION_SETTINGS.items())
-                )
-                cursor.copy_expert(f"COPY (SELECT {columns} FROM ({sql}) AS q) TO STDOUT (FORMAT csv)", rows)
-            for table in rows.tables(len(schema)):
-                yield from text.parse(table, schema).to_batches()
+        copy = f"COPY (SELECT {columns} FROM ({sql}) AS q) TO STDOUT (FORMAT csv)"
+        with self.engine.transaction(), self.engine.session() as link, link.cursor() as cursor:
+            cursor.execute("; ".join(f"SET LOCAL {name} = '{to}'" for name, to in SESSION_SETTINGS.items()))
+            with closing(_copied_rows(cursor, copy)) as chunks:
+                for chunk in chunks:
+                    yield from text.parse(_text_table(chunk, len(schema)), schema).to_batches()
 
     def column_type(self, field: pa.Field) -> str:
         if len(field.name.encode()) > self.engine.capabilities.max_name_length:
@@ -135,32 +133,56 @@ class PostgresBulk(PostgresWrites):
             cursor.execute(f"ANALYZE {table}")
 
 
-class _CsvRows:
-    """Takes COPY's rows one at a time, and gives them back in tables of text that end at a row's end."""
+class _Chunks:
+    """Takes COPY's rows one at a time, and queues them in chunks that end at a row's end."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self._sizes = [0]
+    def __init__(self) -> None:
+        self.queue: Queue[bytearray | None] = Queue(2)
+        self._rows = bytearray()
 
     def write(self, row: bytes) -> None:
-        if self._sizes[-1] > BATCH_BYTES // 2:
-            self._sizes.append(0)
-        self._sizes[-1] += self._file.write(row)
+        self._rows += row
+        if len(self._rows) > BATCH_BYTES // 4:
+            self.flush()
 
-    def tables(self, width: int) -> Iterator[pa.Table]:
-        names = [f"c{place}" for place in range(width)]
-        # The header keeps a U+FEFF at the start of the first value from being read as a byte-order mark.
-        header = ",".join(names).encode() + b"\n"
-        self._file.seek(0)
-        for size in filter(None, self._sizes):
-            yield csv.read_csv(
-                pa.py_buffer(header + self._file.read(size)),
-                csv.ReadOptions(block_size=len(header) + size + 1, use_threads=False),
-                csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False),
-                csv.ConvertOptions(
-                    column_types=dict.fromkeys(names, pa.string()),
-                    null_values=[""],
-                    strings_can_be_null=True,
-                    quoted_strings_can_be_null=False,
-                ),
-            )
+    def flush(self) -> None:
+        if self._rows:
+            self.queue.put(self._rows)
+            self._rows = bytearray()
+
+
+def _copied_rows(cursor: Any, copy: str) -> Generator[bytearray, None, None]:
+    """The driver runs in a thread of its own, so that the server works while earlier rows are decoded."""
+    chunks = _Chunks()
+
+    def run() -> None:
+        try:
+            cursor.copy_expert(copy, chunks)
+            chunks.flush()
+        finally:
+            chunks.queue.put(None)
+
+    copying, arriving = in_thread(run), iter(chunks.queue.get, None)
+    try:
+        yield from arriving
+    finally:
+        for _ in arriving:  # cancelling the COPY would abort the caller's transaction
+            pass
+    copying.result()
+
+
+def _text_table(rows: bytearray, width: int) -> pa.Table:
+    names = [f"c{place}" for place in range(width)]
+    # The header keeps a U+FEFF at the start of the first value from being read as a byte-order mark.
+    lines = ",".join(names).encode() + b"\n" + rows
+    return csv.read_csv(
+        pa.py_buffer(lines),
+        csv.ReadOptions(block_size=len(lines) + 1, use_threads=False),
+        csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False),
+        csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.string()),
+            null_values=[""],
+            strings_can_be_null=True,
+            quoted_strings_can_be_null=False,
+        ),
+    )
