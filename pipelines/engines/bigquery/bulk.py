@@ -18,10 +18,11 @@ from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Relation
 from pipelines.engines.bigquery import table_facts
 from pipelines.engines.bigquery.engine import BigQueryEngine
+from pipelines.engines.bigquery.partitions import Partitions
 from pipelines.engines.bigquery.target import STAGED_LIFETIME, WHOLE_LAYOUT, Target
 from pipelines.engines.bigquery.values import column_type
 from pipelines.tools.transfer import types
-from pipelines.tools.transfer.bulk import HASH_LIMIT, Bulk, in_tables
+from pipelines.tools.transfer.bulk import HASH_LIMIT, Bulk, Touched, in_tables
 
 _PAGE_ROWS = 50_000  # BigQuery also ends a page by its size
 _FILE_BYTES = 1_000_000_000  # each file is a load job, and a table takes 1,500 a day
@@ -112,6 +113,7 @@ class BigQueryBulk(Bulk[BigQueryEngine]):
 
     to_json = "TO_JSON_STRING"
     _script: list[str] | None = None  # the statements that `publishing` has gathered
+    _pruning: dict[Relation, str] = {}  # for the next merge into a table, a condition on its rows
 
     def schema(self, relation: Relation, *, native: bool = False) -> pa.Schema:
         with self.engine.api.errors():
@@ -299,6 +301,16 @@ class BigQueryBulk(Bulk[BigQueryEngine]):
                 f"in {there}: copy that dataset there, and set the engine's `location`."
             )
 
+    def touched(
+        self, target: Relation, staging: Relation, inventory: Relation, key: Sequence[str], gone: str | None
+    ) -> Touched:
+        self._pruning = {}
+        partitions = Partitions.of(self.engine, target)
+        if not (partitions and (ids := partitions.touched(staging, inventory, key, gone))):
+            return Touched()
+        self._pruning = {target: partitions.condition(ids, "t")}
+        return partitions.watch_others(ids, "pipelines_rows")
+
     def merge(
         self, target: Relation, staging: Relation, schema: pa.Schema, key: Sequence[str], gone: str | None
     ) -> None:
@@ -308,9 +320,10 @@ class BigQueryBulk(Bulk[BigQueryEngine]):
         if gone:
             keys = ", ".join(quote(name) if name in key else "NULL" for name in schema.names)
             rows += f" UNION ALL SELECT {keys}, TRUE FROM ({gone})"
+        matches = [*(f"t.{name} = s.{name}" for name in map(quote, key)), self._pruning.get(target)]
         merge = (
             f"MERGE {render(target)} AS t USING ({rows}) AS s "
-            f"ON {' AND '.join(f't.{name} = s.{name}' for name in map(quote, key))} "
+            f"ON {' AND '.join(filter(None, matches))} "
             f"WHEN MATCHED AND s.{_GONE} THEN DELETE "
             f"WHEN MATCHED THEN UPDATE SET {', '.join(f'{name} = s.{name}' for name in names)} "
             f"WHEN NOT MATCHED AND NOT s.{_GONE} THEN "

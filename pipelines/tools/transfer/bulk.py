@@ -18,7 +18,7 @@ COALESCE, IN lists, GROUP BY, HAVING, LIMIT, UNION ALL, subqueries in FROM, and 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Generic, NamedTuple, TypeVar
 
@@ -50,6 +50,15 @@ class Published(NamedTuple):
     signal: str
     signal_before: str | None
     invalidated: frozenset[str]  # keys of the views that must be built again
+
+
+class Touched(NamedTuple):
+    """The part of a table that a merge can change. By default it is the whole table."""
+
+    where: str = ""  # a condition on the rows of `pipelines_rows`
+    is_rest_unchanged: Callable[[], bool] = lambda: (
+        True
+    )  # asked after the merge, and it may err towards False
 
 
 class Bulk(ABC, Generic[AnEngine]):
@@ -175,6 +184,12 @@ class Bulk(ABC, Generic[AnEngine]):
     def has_side_effects(self, target: Relation) -> bool:
         """Whether a write to some of a table's rows may change others, as through a trigger."""
         return False
+
+    def touched(
+        self, target: Relation, staging: Relation, inventory: Relation, key: Sequence[str], gone: str | None
+    ) -> Touched:
+        """Where there are no transactions, this comes before `merge` or `append`, to narrow their checks."""
+        return Touched()
 
     def verify_count(self, target: Relation, expected: Relation) -> None:
         """Raises if a user's trigger has left `target` with more or fewer rows than `expected` has."""

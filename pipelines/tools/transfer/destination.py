@@ -14,7 +14,7 @@ from pipelines.core.hints import Sums
 from pipelines.tools.draft import Draft
 from pipelines.tools.transfer import types
 from pipelines.tools.transfer.buckets import BUCKET, HASH, BucketSums, one_of
-from pipelines.tools.transfer.bulk import Bulk, Conflict, Published
+from pipelines.tools.transfer.bulk import Bulk, Conflict, Published, Touched
 from pipelines.tools.transfer.seen_keys import SeenKeys
 from pipelines.tools.transfer.source import Shape, Source
 
@@ -55,6 +55,7 @@ class Destination:
         self._probe: str | None = None
         self._probed: list[tuple[str, Row]] = []
         self._expected: Row = {}
+        self._touched_part = Touched()  # the rows that the probe covers
 
     def prepare(self) -> None:
         """Drops what a killed transfer left."""
@@ -72,8 +73,10 @@ class Destination:
     def _checksum(self, source: Shape, select: str | None = None) -> str:
         """SQL for this engine's own count and checksum of the table, or of the rows that it should have."""
         rows, prefix = (f"({select})", "expected_") if select else (self.engine.render(self.table), "")
+        where = self._touched_part.where and f" WHERE {self._touched_part.where}"
         row_hash = f"MOD({self._bulk.hash(list(source.columns))}, {2**31 - 1})"  # so the sum fits 64 bits
-        return f"SELECT COUNT(*) AS {prefix}n, SUM({row_hash}) AS {prefix}total FROM {rows} AS pipelines_rows"
+        totals = f"COUNT(*) AS {prefix}n, SUM({row_hash}) AS {prefix}total"
+        return f"SELECT {totals} FROM {rows} AS pipelines_rows{where}"
 
     def verified_signal(self) -> str | None:
         """Without transactions: the signal after our write, if the rows show that nothing else wrote too."""
@@ -82,7 +85,8 @@ class Destination:
             self._probed.pop() if self._probed else (self.signal(), self.engine.query(self._probe)[0])
         )
         row = {**self._expected, **row}
-        return signal if (row["n"], row["total"]) == (row["expected_n"], row["expected_total"]) else None
+        is_as_expected = (row["n"], row["total"]) == (row["expected_n"], row["expected_total"])
+        return signal if is_as_expected and self._touched_part.is_rest_unchanged() else None
 
     @property
     def is_table(self) -> bool:
@@ -180,6 +184,7 @@ class Destination:
     def replace(self, source: Shape) -> None:
         self._drop_unless_table()
         self._bulk.replace(self.table, self._staging, source.columns, source.key)
+        self._touched_part = Touched()
         self._probe = _side_by_side(
             self._checksum(source), self._checksum(source, self.after_replace(source))
         )
@@ -214,6 +219,10 @@ class Destination:
             f"FROM {self._joined('JOIN', source.key)}"
         )
         if not self.engine.capabilities.transactions:
+            tables = self.table, self._staging, self._inventory
+            self._touched_part = self._bulk.touched(
+                *tables, source.key, self._gone(source, buckets if len(buckets) else None)
+            )
             sql = _side_by_side(sql, self._checksum(source, self.after_merge(source, buckets)))
             self._probe = self._checksum(source)
         row = self._expected = self.engine.query(sql)[0]

@@ -12,6 +12,7 @@ import socket
 import sys
 import threading
 import time
+from datetime import UTC, datetime
 from pathlib import Path
 
 import duckdb
@@ -24,6 +25,7 @@ from local_bigquery.jobs import query, runner, store
 from local_bigquery.models import JobConfigurationQuery, JobStatistics, RowAccessPolicy, Table
 from local_bigquery.settings import settings
 from local_bigquery.sql import dialect, native
+from local_bigquery.sql.rules import information_schema
 
 metadata_lock = threading.RLock()
 job_thread = (
@@ -150,6 +152,30 @@ def write(original, cursor, sql, parameters, table, config, *arguments, **option
         tables.annotate(table, Table(schema={"fields": []}))  # with its descriptions and policy tags
     touch(table)
     return created
+
+
+# A partition's modification time moves when its rows do. The emulator lists partitions without one.
+
+partition_times = {}  # by a partition's table and id: a checksum of its rows, and when that was first seen
+
+
+def partitions(project, dataset, original=information_schema.partitions):
+    columns, rows = original(project, dataset)
+    for row in rows:
+        layout, checksum = tables.load(*row[:3]).timePartitioning, None
+        if row[3]:
+            form = information_schema.PARTITION_FORMATS[layout.type or "DAY"]
+            name = f"coalesce(strftime({database.quote(layout.field)}, '{form}'), '__NULL__')"
+            checksum = database.fetch(
+                f"SELECT sum(hash(t)) FROM {tables.name(*row[:3])} t WHERE {name} = '{row[3]}'"
+            )
+        if partition_times.get(key := tuple(row[:4]), [0])[0] != checksum:
+            partition_times[key] = checksum, datetime.now(UTC).isoformat()
+        row.append(partition_times[key][1])
+    return [*columns, "last_modified_time TIMESTAMP"], rows
+
+
+information_schema.VIEWS["PARTITIONS"] = partitions
 
 
 # A copy takes its source's schema, layout and expiry, and cannot change a table's layout.
