@@ -32,6 +32,7 @@ bench: install
 	$(BIN)/uv pip install --python $(BIN)/python --no-python-downloads --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks.freshness
 	$(BIN)/python -m benchmarks.dbt_patches
+	$(BIN)/python -m benchmarks.large_tables
 	$(BIN)/python -m benchmarks.dataform_compile
 	$(BIN)/python -m benchmarks.transfers
 	$(BIN)/python -m benchmarks.branches

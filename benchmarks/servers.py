@@ -96,9 +96,9 @@ def _serving(root: Path, home: Path, command: list[str], extra: dict[str, str]) 
 
 
 @contextmanager
-def ours(root: Path) -> Iterator[Server]:
-    run(root, BIN / "pipelines", "sync")
-    with _serving(root, root / ".pipelines/dagster", [str(BIN / "pipelines"), "dev"], {}) as server:
+def ours(root: Path, *options: str) -> Iterator[Server]:
+    run(root, BIN / "pipelines", "sync", *options)
+    with _serving(root, root / ".pipelines/dagster", [str(BIN / "pipelines"), "dev", *options], {}) as server:
         yield server
 
 

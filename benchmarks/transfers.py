@@ -99,8 +99,8 @@ def little_moves(folder, source, engine, rows):
     )
     seconds, moved = in_new_process(sync, root)
     check_copy(root, engine)
-    result = f"{moved:,} rows ({moved / rows:.2%}), in {seconds:.1f} s; the first copy took {first:.1f} s"
-    return f"{changed:,} recent rows of {rows:,} change, and their cursor does not", result, "under 5%"
+    result = f"{seconds / first:.0%} of the first copy's time: {seconds:.1f} s against {first:.1f} s; {moved:,} rows move"
+    return f"{changed:,} recent rows of {rows:,} change, and their cursor does not", result, "at most 20%"
 
 
 def memory(folder, source, engine, rows):

@@ -124,7 +124,7 @@ class Relay(Listener):
 
     def _report_source(self, node: Node) -> str | None:
         instance, key = self._step.instance, asset_key(self._graph, node.key)
-        signal = self.execution.observed.signals.get(node.key)
+        signal = self.execution.observed.arrival(node.key)
         if not signal or (node.external and self._step.is_built_in_location(key)):
             return None
         last = last_reported(instance, key)

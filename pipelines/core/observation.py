@@ -82,6 +82,10 @@ class Observation:
     def record(self, step: Step) -> Record:
         return self.records.get(step, _NO_RECORD)
 
+    def arrival(self, key: str) -> str | None:
+        """A token that differs once new rows have reached a watched table, after a look of either kind."""
+        return self.hints[key].token if key in self.hints and key in self.signals else self.signals.get(key)
+
     def version(self, key: str) -> str:
         """A token that differs whenever the data that `key` shows may differ."""
         parts, repeats = [], []

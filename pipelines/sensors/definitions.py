@@ -1,6 +1,7 @@
 """A sensor for each stream, one that judges the sources which no sensor watches, and one for the clock."""
 
 import math
+import os
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -24,7 +25,7 @@ from pipelines.core.naming import Names
 from pipelines.dagster_internals.sensors import location_of_sensor
 from pipelines.sensors.clock import clocked_assets, decide_by_clock
 from pipelines.sensors.freshness import FreshnessReporter
-from pipelines.sensors.heartbeat import live_worker, worker_problem
+from pipelines.sensors.heartbeat import ALWAYS_WITH_WORKER, live_worker, worker_problem
 from pipelines.sensors.in_flight import busy_steps
 from pipelines.sensors.run_requests import AUTOMATIC_TAG, REASON_TAG, asset_key, dagster_request
 from pipelines.sensors.staleness import PausedStreams
@@ -32,6 +33,7 @@ from pipelines.sensors.watch import StreamWatch, sensor_names
 from pipelines.workspace import LiveWorkspace, Workspace
 
 _STATUS_SECONDS = 10
+_SECONDS_PER_STREAM = 2
 _OTHER_SOURCES_SECONDS = 60
 
 
@@ -52,6 +54,11 @@ def _plain_errors() -> Iterator[None]:
         yield
     except PipelinesError as error:
         raise Failure(str(error)) from None
+
+
+def _reporting_interval(workspace: Workspace) -> int:
+    """Beside a worker, a tick only reports freshness. Each costs Dagster about a twentieth of a second."""
+    return _SECONDS_PER_STREAM * len(workspace.config.streams) if os.environ.get(ALWAYS_WITH_WORKER) else 0
 
 
 def _stream_sensor(live: LiveWorkspace, key: str, name: str) -> SensorDefinition:
@@ -89,7 +96,7 @@ def _stream_sensor(live: LiveWorkspace, key: str, name: str) -> SensorDefinition
         asset_selection=AssetSelection.assets(
             *(asset_key(defined, each) for each in sorted(watch.assets))
         ).upstream(),
-        minimum_interval_seconds=max(1, math.ceil(watch.min_interval)),
+        minimum_interval_seconds=max(1, math.ceil(watch.min_interval), _reporting_interval(live.loaded)),
         default_status=DefaultSensorStatus.RUNNING,
     )
     def stream_sensor(context: SensorEvaluationContext) -> RunRequest | SkipReason:

@@ -18,11 +18,13 @@ from pipelines.dagster_internals.definitions import AssetCheckEvaluation
 from pipelines.dagster_internals.status import carry_over_results
 from pipelines.execution.freshness import judge_lag, measure_lag
 from pipelines.sensors.new_data import COLUMNS, column_schema, last_reported, report_new_data
+from pipelines.sensors.pacing import Budget, Turns
 from pipelines.sensors.run_requests import asset_key, check_key
 from pipelines.state.observer import Observer
 from pipelines.workspace import Workspace
 
 _OBSERVATION_SECONDS = 60
+_turns: dict[str, Turns] = {}  # by engine: Dagster ticks many sensors at once
 
 
 class FreshnessReporter:
@@ -37,6 +39,7 @@ class FreshnessReporter:
         self._state: tuple[bool, bool, bool] | None = None
         self._is_result_hidden = False  # the UI shows no result that is older than the data
         self._observed_at = 0.0
+        self._budget = Budget(share=0.02, most=1)  # without an index, finding the newest row is a scan
 
     def report(self, instance: DagsterInstance, workspace: Workspace) -> None:
         promise, key = workspace.graph.freshness.get(self._key), asset_key(workspace.graph, self._key)
@@ -62,14 +65,17 @@ class FreshnessReporter:
         if stamp is not None and (stamp, last_id) == (self._stamp, self._confirmed):
             return newest
         names, seen_at = workspace.names(create=True), time.time()
-        with engine.hold():
-            exists = not node.has_table or engine.kind(names.relation(key))
-            self.signal = signal = Observer(workspace, names).signal(node) if exists else None
+        with _turns.setdefault(node.engine, Turns(1)).take(), engine.hold():
+            self.signal = signal = Observer(workspace, names).arrival(node)
             is_same = bool(last and signal and last.shows(signal))
             is_settled = is_same and last and (not last.is_provisional or last_id == self._confirmed)
             is_due = signal not in (None, self._empty_signal) and not is_settled
             is_promised = key in workspace.graph.freshness
+            if is_due and is_promised and self._budget.is_spent:
+                return newest
+            started = time.monotonic()
             lag = measure_lag(workspace, names, key, signal) if is_due and is_promised else 0.0
+            self._budget.spend(time.monotonic() - started)
             columns = engine.columns(names.relation(key)) if is_due and node.has_table else {}
         self._stamp, self._confirmed = stamp, last_id
         if lag is None:

@@ -8,6 +8,7 @@ from dagster import DagsterInstance
 from pipelines.dagster_internals.sensors import store_value, stored_value
 
 WORKER_TAG = "pipelines/worker"
+ALWAYS_WITH_WORKER = "PIPELINES_ALWAYS_WITH_WORKER"  # a variable that `dev` sets for its code location
 BEAT_SECONDS = 2
 _DEAD_AFTER_SECONDS = 15
 _PREFIX = "pipelines/worker/"  # of the stored value's name, which ends with the code location

@@ -1,12 +1,14 @@
-"""Keeps the scans of large tables to a small share of the time."""
+"""Keeps watching to a small share of the time, and to few connections."""
 
 import math
+import threading
 import time
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 
 from pipelines.core.hints import Hint
 
+_LONGEST_TURN_SECONDS = 2
 _SHARE = 0.04
 _SHARE_WHILE_SILENT = 0.01  # while the engine's statistics show no write to the tables
 
@@ -86,3 +88,19 @@ class Budget:
     @property
     def is_spent(self) -> bool:
         return (self._full_at - time.monotonic()) * self._share >= self._most
+
+
+class Turns:
+    """Lets a few looks go on at once. One that is stuck keeps no other waiting for long."""
+
+    def __init__(self, at_once: int) -> None:
+        self._free = threading.Semaphore(at_once)
+
+    @contextmanager
+    def take(self) -> Iterator[None]:
+        has_turn = self._free.acquire(timeout=_LONGEST_TURN_SECONDS)
+        try:
+            yield
+        finally:
+            if has_turn:
+                self._free.release()

@@ -117,6 +117,14 @@ class Observer:
             self._names.relation(node.key), subscription=stream.subscription if stream else None
         )
 
+    def arrival(self, node: Node) -> str | None:
+        """As in `Observation`, with no scan of a large table. None if the table does not exist."""
+        engine = self._workspace.engine(node.engine)
+        if node.has_table and not (kind := engine.kind(self._names.relation(node.key))):
+            return None
+        hint = node.has_table and kind != "view" and self.hints([node.key]).get(node.key)
+        return hint.token if hint else self.signal(node)
+
     def note_build(self, node: Node) -> str:
         return self._workspace.engine(node.engine).note_build(self._names.relation(node.key))
 

@@ -24,7 +24,7 @@ from pipelines.assets.schedules import build_schedules
 from pipelines.assets.specs import asset_spec
 from pipelines.core.errors import PipelinesError, UsageError
 from pipelines.execution.feeders import feeder_of, run_feeder
-from pipelines.sensors.heartbeat import beat
+from pipelines.sensors.heartbeat import ALWAYS_WITH_WORKER, beat
 from pipelines.worker.history import prune
 from pipelines.worker.supervisor import Supervisor
 from pipelines.workspace import Workspace
@@ -99,6 +99,7 @@ class DevServer:
         workspace_file = self._home / "workspace.yaml"
         workspace_file.write_text(yaml.safe_dump({"load_from": [{"python_module": location}]}))
         variables = {**os.environ, "PIPELINES_CONFIG": str(self._config.file), "PYTHONWARNINGS": "ignore"}
+        variables[ALWAYS_WITH_WORKER] = "1"
         if self._own_instance:
             variables["DAGSTER_HOME"] = str(self._home)
         options = {"host": _HOST, "port": self._port, "workspace": workspace_file}

@@ -2,15 +2,15 @@
 
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import NamedTuple
 
 from pipelines.core.errors import EngineError
 from pipelines.core.hints import Hint
 from pipelines.core.naming import Names
 from pipelines.core.settings import Capabilities
-from pipelines.sensors.pacing import Budget
+from pipelines.sensors.pacing import Budget, Turns
 from pipelines.sensors.watch import StreamWatch
 from pipelines.workspace import Workspace
 
@@ -21,7 +21,6 @@ _STATISTICS_DELAY_SECONDS = 12
 _BRANCH_SECONDS = 1
 _FEW_STREAMS = 3  # these are quicker to look at one by one than to sweep first
 _LOOKS_AT_ONCE = 2
-_LONGEST_TURN_SECONDS = 2  # a look that is stuck keeps no other waiting for longer
 
 
 class _Stream(NamedTuple):
@@ -41,7 +40,7 @@ class Lookout(threading.Thread):
         self.stopped = threading.Event()
         self._engine = engine
         self._streams: dict[str, _Stream] = {}
-        self._turns = threading.Semaphore(_LOOKS_AT_ONCE)
+        self.turns = Turns(_LOOKS_AT_ONCE)
         self._budget = Budget(share=0.02, most=1)  # for the looks that find nothing
         self._commits: Hashable = None
         self._hints: dict[str, Hint | None] = {}  # from the last sweep
@@ -62,16 +61,6 @@ class Lookout(threading.Thread):
         if not stream:
             return False
         return not _capabilities(stream.watch.workspace, self._engine).shared or bool(self._hints.get(key))
-
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        """Surrounds a look, so that many streams share a few connections."""
-        has_turn = self._turns.acquire(timeout=_LONGEST_TURN_SECONDS)
-        try:
-            yield
-        finally:
-            if has_turn:
-                self._turns.release()
 
     def note_look(self, seconds: float, *, found_work: bool) -> None:
         if found_work:

@@ -76,7 +76,7 @@ class StreamTrigger(threading.Thread):
         return self._workspace() is workspace
 
     def _look(self, watch: StreamWatch) -> Decision:
-        with self._lookout.turn():
+        with self._lookout.turns.take():
             self._woken.clear()
             # A wait for a local file is no work, but a wait for a server is that server's work.
             is_shared = watch.workspace.config.engines[watch.engine].capabilities.shared

@@ -64,6 +64,10 @@ class Cluster:
         atexit.register(self.stop)
         self._start()
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def crash_and_restart(self):
         """The server recovers from its log, and loses its statistics."""
         self._process.send_signal(signal.SIGQUIT)
