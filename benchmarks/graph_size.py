@@ -1,4 +1,4 @@
-"""The CPU time of whole commands on a large graph against a small one: one-row dbt tables, each with a test."""
+"""The CPU time of commands on a large graph against a small one, of one-row tables with a test each."""
 
 import argparse
 import json

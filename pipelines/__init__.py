@@ -3,9 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pipelines.component import PipelinesComponent
     from pipelines.definitions import load_definitions
 
-__all__ = ["load_definitions"]
+__all__ = ["PipelinesComponent", "load_definitions"]
 
 
 def __getattr__(name: str) -> Any:
@@ -14,4 +15,8 @@ def __getattr__(name: str) -> Any:
         from pipelines.definitions import load_definitions
 
         return load_definitions
+    if name == "PipelinesComponent":
+        from pipelines.component import PipelinesComponent
+
+        return PipelinesComponent
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

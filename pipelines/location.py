@@ -4,5 +4,6 @@ from dagster import Definitions, in_process_executor
 
 from pipelines.definitions import load_definitions
 
-# A run has one step, so a process for each step would only add its start-up time.
-defs = Definitions.merge(load_definitions(sources="all"), Definitions(executor=in_process_executor))
+defs = load_definitions(sources="all")
+if defs.executor is None:  # a run has few steps, so a process for each would only add its start-up time
+    defs = Definitions.merge(defs, Definitions(executor=in_process_executor))

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pipelines.branches.resolve import BranchResolver
 from pipelines.config.parser import parse_config
@@ -15,11 +16,14 @@ from pipelines.core.cancellation import Cancellation
 from pipelines.core.config import Config
 from pipelines.core.engine import Engine
 from pipelines.core.errors import UsageError, suggest
-from pipelines.core.graph import Graph
-from pipelines.core.linking import link
+from pipelines.core.graph import Fragment, Graph
+from pipelines.core.linking import declared_nodes, link
 from pipelines.core.naming import Names
 from pipelines.core.workspace import LoadedProject
 from pipelines.tools.loader import load_project
+
+if TYPE_CHECKING:
+    from pipelines.tools.python.module import TeamModule
 
 CONFIG_NAME = "pipelines.toml"
 _LARGEST_CONFIG_BYTES = 5_000_000
@@ -61,8 +65,11 @@ def load_config(
 class Workspace:
     """Projects load on first use of `projects` or `graph`. No engine is contacted until it is used."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, translator: object = None) -> None:
+        """`translator` is dagster-dbt's. By default it is that of the `definitions` module, if any."""
         self.config = config
+        self._translator = translator
+        self._team: TeamModule | None = None
         self._engines: dict[str, Engine] = {}
         self._projects: dict[str, LoadedProject] = {}
         self._graph: Graph | None = None
@@ -88,8 +95,29 @@ class Workspace:
     @property
     def graph(self) -> Graph:
         if self._graph is None:
-            self._graph = link(self.config, [self.project(name).fragment for name in self.config.projects])
+            self._graph = link(self.config, self._fragments())
         return self._graph
+
+    @property
+    def team(self) -> "TeamModule | None":
+        """The module that `definitions` names."""
+        if self._team is None and self.config.definitions:
+            from pipelines.tools.python.module import TeamModule  # Dagster is slow to import
+
+            self._team = TeamModule(self.config)
+        return self._team
+
+    def _fragments(self) -> list[Fragment]:
+        projects, team = [self.project(name) for name in self.config.projects], self.team
+        translator = self._translator or (team and team.translator)
+        fragments = [each.translated(translator) if translator else each.fragment for each in projects]
+        if team:
+            from pipelines.tools.python.fragment import DefinitionsReader
+
+            fragments.append(
+                DefinitionsReader(self.config, team, declared_nodes(self.config, fragments)).fragment
+            )
+        return fragments
 
     def engine(self, name: str) -> Engine:
         if name not in self.config.engines:
@@ -102,7 +130,7 @@ class Workspace:
         engine.graph_tables = lambda: (
             (node.relation, not node.external)
             for node in (self._graph.nodes.values() if self._graph else ())
-            if node.engine == name
+            if node.engine == name and not node.state_engine
         )
         return engine
 
@@ -115,12 +143,13 @@ class Workspace:
         config = load_config(self.config.file, self.config.env)
         if config != self.config:
             self.close()
-            return Workspace(config)
+            return Workspace(config, self._translator)
         current = {name: project for name, project in self._projects.items() if project.is_current()}
-        if len(current) == len(self._projects):
+        team = self._team if self._team and self._team.is_current() else None
+        if len(current) == len(self._projects) and team is self._team:
             return self
-        fresh = Workspace(config)
-        fresh._engines, fresh._projects = self._engines, current
+        fresh = Workspace(config, self._translator)
+        fresh._engines, fresh._projects, fresh._team = self._engines, current, team
         return fresh
 
     @contextmanager

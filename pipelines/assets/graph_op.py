@@ -26,6 +26,7 @@ from pipelines.dagster_internals.steps import RunStep
 from pipelines.execution.executor import Execution
 from pipelines.execution.progress import problems
 from pipelines.sensors.run_requests import BuildConfig, steps_by_op
+from pipelines.sensors.views import view_updates
 
 # Storing events slows the build, as both need the interpreter, so they are held back for up to this long.
 _REPORT_SECONDS = 1.0
@@ -41,7 +42,7 @@ def graph_assets(
     start: Start,
     *,
     in_location: bool = False,
-    is_standard: bool = True,
+    is_customized: bool = False,
 ) -> list[AssetsDefinition]:
     """The ops for those of `steps` that the executor runs. A code location's may be split by Dagster."""
 
@@ -55,7 +56,7 @@ def graph_assets(
             lambda context: _run(context, graph, start),
             pool=min(engines) if in_location and len(engines) == 1 else None,
             may_be_split=in_location,
-            is_standard=is_standard,
+            is_customized=is_customized,
         )
 
     return [op_for(name, own) for name, own in steps_by_op(graph, steps).items()]
@@ -91,6 +92,8 @@ def _run(context: OpExecutionContext, graph: Graph, start: Start) -> Iterator[An
     yield from status.held_back()
     errors = {name for name, ran in report.checks.items() if ran.is_error}
     unsound = {*report.failed, *report.held, *errors}
+    if report.built:
+        yield from view_updates(step.instance, step.location_graph)
     yield from step.release(lambda key: unsound.isdisjoint(ids_of(graph, [key])))
     if is_known:
         context.log.warning("\n".join(["This has failed an earlier run already.", *problems(report)]))

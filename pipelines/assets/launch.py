@@ -3,61 +3,94 @@
 import os
 import socket
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
-from pipelines.assets.graph_op import graph_assets
+from dagster import DagsterEvent, DagsterInstance, JobDefinition, in_process_executor
+
 from pipelines.assets.instance import LOCATION, LOCATION_MODULE, open_instance
+from pipelines.assets.jobs import has_python, invalid_definitions_as_usage_error, job_for
+from pipelines.assets.run_report import RunReport
 from pipelines.core.errors import Cancelled, PipelinesError
+from pipelines.core.graph import Graph
+from pipelines.core.naming import Names
 from pipelines.core.report import Listener, Report
 from pipelines.core.requests import Request
-from pipelines.dagster_internals.definitions import IMPLICIT_ASSET_JOB_NAME, job_of
-from pipelines.dagster_internals.runs import create_run, execute_run, module_origin
+from pipelines.dagster_internals.definitions import IMPLICIT_ASSET_JOB_NAME
+from pipelines.dagster_internals.runs import (
+    ReconstructableJob,
+    create_run,
+    execute_run,
+    module_job,
+    module_origin,
+)
 from pipelines.execution.executor import Execution, names_for
 from pipelines.execution.progress import Progress
-from pipelines.sensors.run_requests import REASON_TAG, run_config
+from pipelines.sensors.run_requests import REASON_TAG, run_config, run_tags, selection
 from pipelines.workspace import Workspace
 
 PROCESS_TAG = "pipelines/process"
 
 
-def run_request(workspace: Workspace, request: Request) -> Report:
-    """Prints progress on standard error. Raises Cancelled after SIGINT or SIGTERM."""
+def run_request(workspace: Workspace, request: Request, names: Names | None = None) -> Report:
+    """Prints progress on standard error. Raises Cancelled after SIGINT or SIGTERM.
+
+    A run with `names` of its own, as that of `ci`, is kept out of Dagster's history.
+    """
     if not request.ids:
         return Report()
-    names_for(workspace, request)  # a refusal comes before there is a run
-    executions: list[Execution] = []
-    with open_instance(workspace.config) as instance, ExitStack() as stack:
+    if not names:
+        names_for(workspace, request)  # a refusal comes before there is a run
+    graph, team = workspace.graph, workspace.team
+    steps = graph.steps({*request.ids, *(id_ for step in graph.steps(request.ids) for id_ in step.runs_with)})
+    progress = Progress(lambda line: print(line, file=sys.stderr, flush=True), Listener())
+    result = RunReport(graph, progress)
+    with ExitStack() as stack:
+        instance = stack.enter_context(
+            DagsterInstance.ephemeral() if names else open_instance(workspace.config)
+        )
+        stack.enter_context(progress.reminding())
 
         def start(request: Request, relay: Listener, run_id: str) -> Execution:
-            progress = Progress(lambda line: print(line, file=sys.stderr, flush=True), relay)
-            stack.enter_context(progress.reminding())
-            executions.append(Execution(workspace, request, None, progress, run_id))
-            stack.callback(executions[0].stop)
-            return executions[0]
+            progress.relay_to(relay)
+            result.executions.append(execution := Execution(workspace, request, names, progress, run_id))
+            stack.callback(execution.stop)
+            return execution
 
-        job = job_of(
-            graph_assets(workspace.config, workspace.graph, workspace.graph.steps(request.ids), start),
-            IMPLICIT_ASSET_JOB_NAME,
-        )
-        wanted = "what is out of date" if request.only_outdated else "its selection"
-        tags = {
-            PROCESS_TAG: f"{os.getpid()}@{socket.gethostname()}",
-            REASON_TAG: f"A `pipelines` command asked to {'build' if request.assets else 'check'} {wanted}.",
-        }
-        run = create_run(
-            instance,
-            job,
-            module_origin(LOCATION_MODULE, LOCATION),
-            run_config(workspace.graph, request),
-            tags,
-        )
-        failure = execute_run(instance, job, run)
-    if any(each.is_cancelled for each in executions) or (not executions and "Interrupt" in str(failure)):
+        def on_event(event: DagsterEvent) -> None:
+            if event.is_step_success or event.is_step_failure or event.is_step_up_for_retry:
+                progress.relay_to(Listener())
+            result.read(job, event, in_process=runnable is job)
+
+        runnable: JobDefinition | ReconstructableJob
+        executor = team.defs.executor if team and has_python(steps) and not names else None
+        with invalid_definitions_as_usage_error(team.file) if team else nullcontext():
+            if executor is None or executor is in_process_executor:
+                runnable = job = job_for(workspace, steps, start, IMPLICIT_ASSET_JOB_NAME, names)
+            else:  # other processes load the code location, which finds its configuration by these
+                os.environ.update(
+                    PIPELINES_CONFIG=str(workspace.config.file), PIPELINES_ENV=workspace.config.env or ""
+                )
+                runnable = module_job(LOCATION_MODULE, *selection(graph, request.ids))
+                job = runnable.get_definition()
+            origin = module_origin(LOCATION_MODULE, LOCATION)
+            run = create_run(instance, job, origin, run_config(graph, request), _tags(graph, request))
+        if has_python(steps):
+            progress.planned(steps)
+        failure = execute_run(instance, runnable, run, on_event)
+    if result.is_cancelled or "Interrupt" in (failure or "").partition("\n")[0]:
         raise Cancelled
-    if not executions:
-        raise PipelinesError(f"The run did not start. {failure}")
-    if executions[0].error:
-        raise executions[0].error
-    if failure and executions[0].report.ok:
-        raise Cancelled if "Interrupt" in failure else PipelinesError(failure)
-    return executions[0].report
+    if error := next((each.error for each in result.executions if each.error), None):
+        raise error
+    report = result.whole(steps)
+    if failure and report.ok:
+        raise PipelinesError(failure if result.executions else f"The run did not start. {failure}")
+    return report
+
+
+def _tags(graph: Graph, request: Request) -> dict[str, str]:
+    wanted = "what is out of date" if request.only_outdated else "its selection"
+    return {
+        **run_tags(graph, request),
+        PROCESS_TAG: f"{os.getpid()}@{socket.gethostname()}",
+        REASON_TAG: f"A `pipelines` command asked to {'build' if request.assets else 'check'} {wanted}.",
+    }

@@ -12,7 +12,7 @@ from pipelines.assets.selection import resolve_selection
 from pipelines.core.config import ScheduleConfig
 from pipelines.core.errors import UsageError
 from pipelines.core.requests import Request, build_request, drift_request
-from pipelines.sensors.run_requests import dagster_request, run_config, selection
+from pipelines.sensors.run_requests import SCHEDULE_JOB_TAG, dagster_request, run_config, selection
 from pipelines.workspace import Workspace
 
 
@@ -27,11 +27,11 @@ def build_schedules(workspace: Workspace) -> list[ScheduleDefinition]:
 
 
 def _request(workspace: Workspace, settings: ScheduleConfig) -> Request:
-    selection = resolve_selection(workspace, [settings.select])
+    selected = resolve_selection(workspace, [settings.select])
     if settings.drift:
-        request = drift_request(workspace.graph, selection.keys)
+        request = drift_request(workspace.graph, selected.keys)
     else:
-        request = selection.narrow(build_request(workspace.graph, full_refresh=settings.full_refresh))
+        request = selected.narrow(build_request(workspace.graph, full_refresh=settings.full_refresh))
     if not request.ids:
         raise UsageError(f"'{settings.select}' selects no {'incremental ' * settings.drift}model. Widen it.")
     return request
@@ -44,7 +44,12 @@ def _schedule(workspace: Workspace, name: str, settings: ScheduleConfig) -> Sche
     checks = AssetSelection.checks(*check_keys)
     return ScheduleDefinition(
         name=name,
-        job=define_asset_job(f"{name}_job", assets | checks, config=run_config(graph, request)),
+        job=define_asset_job(
+            f"{name}_job",
+            assets | checks,
+            config=run_config(graph, request),
+            run_tags={SCHEDULE_JOB_TAG: name},
+        ),
         # Naming the assets lets sensors see what the run will build.
         execution_fn=lambda context: dagster_request(graph, request),
         cron_schedule=settings.cron,

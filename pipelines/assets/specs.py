@@ -1,11 +1,24 @@
 """The one place where nodes and checks become what Dagster shows."""
 
+import os
 import re
 import warnings
+from collections.abc import Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
-from dagster import AssetCheckSpec, AssetSpec, FreshnessPolicy, MetadataValue
+from dagster import (
+    AssetCheckSpec,
+    AssetSpec,
+    AutoMaterializePolicy,
+    AutomationCondition,
+    BetaWarning,
+    CodeReferencesMetadataValue,
+    FreshnessPolicy,
+    LocalFileCodeReference,
+    MetadataValue,
+)
 
 from pipelines.core.config import Config
 from pipelines.core.graph import Check, CheckKind, Freshness, Graph, Node, Refresh
@@ -14,6 +27,13 @@ from pipelines.sensors.new_data import COLUMNS, column_schema
 from pipelines.sensors.run_requests import asset_key
 
 _SHORTEST_POLICY_SECONDS = 60  # Dagster accepts nothing shorter; the freshness check is exact
+
+_CONDITIONS = {  # by their names in `meta.dagster`
+    "eager": AutomationCondition.eager,
+    "on_missing": AutomationCondition.on_missing,
+    "eager_policy": lambda: AutoMaterializePolicy.eager().to_automation_condition(),
+    "lazy_policy": lambda: AutoMaterializePolicy.lazy().to_automation_condition(),
+}
 
 
 def _description(node: Node) -> str:
@@ -32,7 +52,9 @@ def asset_spec(config: Config, graph: Graph, node: Node) -> AssetSpec:
     if node.docs.columns:
         metadata[COLUMNS] = column_schema(node, {c.name: c.type or "?" for c in node.docs.columns})
     group = node.docs.group or ("streams" if node.key in config.streams else node.project or "sources")
+    metadata["dagster/code_references"] = _code_reference(config.root / node.file)
     return _quiet_spec(
+        node.dagster_fields,
         key=asset_key(graph, node.key),
         deps=list(dict.fromkeys(asset_key(graph, dep) for dep in node.deps)),
         description=_description(node),
@@ -52,7 +74,17 @@ def asset_spec(config: Config, graph: Graph, node: Node) -> AssetSpec:
     )
 
 
-def _quiet_spec(**fields: Any) -> AssetSpec:
+def _code_reference(path: Path) -> CodeReferencesMetadataValue:
+    with warnings.catch_warnings(action="ignore", category=BetaWarning):
+        file = LocalFileCodeReference(file_path=os.path.normpath(path), line_number=1)
+        return CodeReferencesMetadataValue(code_references=[file])
+
+
+def _quiet_spec(chosen: Mapping[str, Any], **fields: Any) -> AssetSpec:
+    """`chosen` are the team's values for some of the fields."""
+    fields |= {**chosen, "metadata": {**fields["metadata"], **chosen.get("metadata", {})}}
+    if isinstance(condition := fields.get("automation_condition"), str):
+        fields["automation_condition"] = _CONDITIONS[condition]()
     with warnings.catch_warnings():  # users can do nothing about our use of `is_virtual`
         warnings.filterwarnings("ignore", "Virtual assets is currently in preview")
         return AssetSpec(**fields)

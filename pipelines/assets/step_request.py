@@ -28,8 +28,12 @@ def _is_set(step: RunStep, setting: str) -> bool:
     return any(config.get(setting) for config in step.graph_op_configs())
 
 
+def excluded_checks(step: RunStep) -> frozenset[str]:
+    return frozenset(id_ for each in step.graph_op_configs() for id_ in each.get("excluded_checks", ()))
+
+
 def step_request(step: RunStep, graph: Graph) -> tuple[Request, frozenset[str]]:
-    """The request, and those of its `stopped` assets that did not fail but had nothing to materialize."""
+    """The request, and those of its `stopped` assets that did not fail but were skipped."""
     assets_def = step.assets_def
     assert assets_def
     if partitioned := [key for key in assets_def.keys if assets_def.specs_by_key[key].partitions_def]:
@@ -41,16 +45,14 @@ def step_request(step: RunStep, graph: Graph) -> tuple[Request, frozenset[str]]:
     if assets:  # Dagster selects every check with its asset, but a drift check runs only when asked for
         checks = frozenset(each for each in checks if graph.checks[each].kind is not CheckKind.DRIFT)
     only_outdated = is_only_outdated(step)
-    failed, unmaterialized = (ids_of(graph, keys) for keys in step.unmet_inputs())
-    skipped = frozenset() if only_outdated else unmaterialized  # the planner can tell what is still due
+    # With `only_outdated`, the planner can tell what is due after an asset that had nothing new.
+    failed, skipped = (ids_of(graph, keys) for keys in step.unmet_inputs(unchanged_too=not only_outdated))
     request = Request(
         assets,
         checks,
         only_outdated,
         _is_set(step, "full_refresh"),
-        excluded=frozenset(
-            id_ for each in step.graph_op_configs() for id_ in each.get("excluded_checks", ())
-        ),
+        excluded=excluded_checks(step),
         stopped=failed | skipped,
         elsewhere=ids_of(graph, step.checks_of_other_steps()),
         done=ids_of(graph, step.earlier_successes()),

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from pipelines.core.errors import UsageError
-from pipelines.core.graph import Check, CheckKind, Graph, Node, Refresh, Step, asset_of, by_engine
+from pipelines.core.graph import PYTHON, Check, CheckKind, Graph, Node, Refresh, Step, asset_of, by_engine
 from pipelines.core.naming import STATE_SCHEMA, Names
 from pipelines.core.records import Record
 from pipelines.core.workspace import WorkspaceView
@@ -57,6 +57,14 @@ def deferral_for(workspace: WorkspaceView, changed: Collection[str]) -> Deferral
         # A unit test needs no rows, but dbt takes column types from the tables that its model reads.
         read = {key for step in running for key in (*step.reads, *graph.nodes[asset_of(step)].deps)}
         bound = {key for step in running if _binds_to_inputs(workspace, step) for key in step.reads}
+        # A Python asset with no table hands its value on through storage that production does not share.
+        bound |= {
+            key
+            for step in running
+            if step.tool == PYTHON
+            for key in step.reads
+            if graph.nodes[key].state_engine
+        }
         added = (bound & built) - own | _absent(workspace, read - own)
     with_history = [graph.nodes[key] for key in own & built if graph.nodes[key].keeps_history]
     return Deferral(

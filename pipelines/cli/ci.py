@@ -19,9 +19,10 @@ from pipelines.cli._output import progress
 from pipelines.cli._runs import run_and_exit
 from pipelines.core.cancellation import interruptibly
 from pipelines.core.errors import PipelinesError, UsageError
+from pipelines.core.graph import PYTHON
 from pipelines.core.naming import Names
 from pipelines.core.report import Listener, Report
-from pipelines.core.requests import build_request
+from pipelines.core.requests import Request, build_request
 from pipelines.execution.executor import check_request, execute
 from pipelines.execution.progress import Progress
 from pipelines.workspace import Workspace
@@ -102,9 +103,7 @@ def command(
                     names = interruptibly(
                         lambda: fresh_names(workspace, owner, deferral), workspace.cancellation()
                     )
-                    printer = Progress(progress, Listener())
-                    with printer.reminding():
-                        report = execute(workspace, request, names, printer)
+                    report = _build(workspace, request, names)
                 results = list(cases(graph, report))
                 for_dbt.write(report, names)
             except _Signalled:
@@ -126,6 +125,16 @@ def command(
         return report
 
     run_and_exit(run, as_json)
+
+
+def _build(workspace: Workspace, request: Request, names: Names) -> Report:
+    if any(step.tool == PYTHON for step in workspace.graph.steps(request.ids)):
+        from pipelines.assets.launch import run_request  # Dagster is slow to import
+
+        return run_request(workspace, request, names)
+    printer = Progress(progress, Listener())
+    with printer.reminding():
+        return execute(workspace, request, names, printer)
 
 
 def _write_reports(owner: Owner, results: Sequence[Case], junit: Path, summary: Path) -> None:

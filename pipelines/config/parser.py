@@ -45,6 +45,7 @@ class _Document(_Overlay):
 
     env: Tables = {}
     protected_branches: TextList = ("main", "master")
+    definitions: str | None = None
 
 
 def parse_config(
@@ -135,9 +136,15 @@ class _Parser:
             migrations={name: migration for name, (migration, _) in self.origins.items()},
             variables=self.variables,
             warnings=tuple(self.warnings),
+            definitions=self.module(document.definitions),
             branch_may_write=tuple(entry for entry, is_file in writable if not is_file),
             branch_may_write_files=tuple(entry for entry, is_file in writable if is_file),
         )
+
+    def module(self, name: str | None) -> str | None:
+        if name is not None and (name.endswith(".py") or not all(map(str.isidentifier, name.split(".")))):
+            self.fail("definitions", f"'{name}' is not the name of a module. Write it as in team.defs.")
+        return name
 
     def defer(self, *layers: _Overlay) -> bool:
         """The first that is set of PIPELINES_DEFER, which --defer sets, and the layers' `defer` keys."""

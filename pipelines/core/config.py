@@ -111,6 +111,7 @@ class Config:
     migrations: Mapping[str, Migration]  # by engine, where its projects may be written for another type
     variables: Mapping[str, bool]  # the environment variables that were read, and whether each is required
     warnings: tuple[str, ...]
+    definitions: str | None = None  # the module that has the team's own Dagster definitions
     has_command_vars: bool = False  # the projects' vars include those of `--vars`
     # What a branch may write besides its own: keys of schemas and tables, and absolute paths or URLs.
     branch_may_write: tuple[str, ...] = ()

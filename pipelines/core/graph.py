@@ -107,6 +107,7 @@ class Node(Definition):
     clock_interval: float | None = None  # in seconds, if the model itself says
     comments_hash: str = ""  # of the descriptions that are stored with its table, if any are
     commented: tuple[str, ...] = ()  # the columns that get one, with "" for the table
+    dagster_problem: str = ""  # why its project's settings for Dagster cannot be honoured
 
     @property
     def id(self) -> str:
@@ -263,7 +264,8 @@ class Graph:
         """
         found: dict[Node, list[Check]] = {}
         for check in self.in_order(self.checks.values()):
-            for key in check.reads if check.kind is CheckKind.DATA and not check.warn_only else ():
+            can_judge = check.kind is CheckKind.DATA and not check.warn_only and check.tool != PYTHON
+            for key in check.reads if can_judge else ():
                 if self.nodes[key].checked and (key == check.asset or check.asset in self.upstream([key])):
                     found.setdefault(self.nodes[key], []).append(check)
         return found
@@ -276,6 +278,7 @@ class Graph:
             tables = self.through_views(node.deps)
             gated = [node, *(view for key in tables if (view := self.nodes[key]).refresh is Refresh.LIVE)]
             gates = self.in_order({self.checks[gate] for each in gated for gate in each.gates})
+            gates = [gate for gate in gates if gate.tool != PYTHON]
             found[node] = [gate for gate in gates if gate.kind is CheckKind.DATA and gate.asset in tables]
         return found
 

@@ -9,6 +9,7 @@ from pipelines.core.config import Config
 from pipelines.core.errors import UsageError
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import (
+    PYTHON,
     AStep,
     Check,
     CheckKind,
@@ -27,8 +28,8 @@ _DBT_SUFFIXES = ("__dbt_tmp", "__dbt_backup")
 
 
 def link(config: Config, fragments: Sequence[Fragment]) -> Graph:
-    declared = [node for fragment in fragments for node in fragment.nodes] + list(_configured_nodes(config))
-    nodes = _merge(config, (_on_engine(config, node) for node in declared))
+    nodes = _merge(config, (_on_engine(config, node) for node in declared_nodes(config, fragments)))
+    _check_dagster_keys(nodes.values())
     for key in config.streams:
         if not (nodes[key].external or nodes[key].self_changing):
             raise UsageError(
@@ -48,6 +49,25 @@ def link(config: Config, fragments: Sequence[Fragment]) -> Graph:
     graph = _with_gates(Graph(ordered, checks, freshness))
     _in_order(graph.needs)  # gates can close a cycle too
     return graph
+
+
+def declared_nodes(config: Config, fragments: Sequence[Fragment]) -> list[Node]:
+    """Several may have one key, as when a project's source is another's model."""
+    return [*(node for fragment in fragments for node in fragment.nodes), *_configured_nodes(config)]
+
+
+def _check_dagster_keys(nodes: Iterable[Node]) -> None:
+    """Only tables that the executor does not build may share a key, as those of one loader do."""
+    by_key: dict[tuple[str, ...], Node] = {}
+    for node in nodes:
+        if node.dagster_problem:
+            raise UsageError(f"{node.file}: {node.native_id.split('.', 2)[-1]}: {node.dagster_problem}")
+        other = by_key.setdefault(key := node.dagster_key or tuple(node.key.split("/")), node)
+        if other is not node and not all(each.external or each.tool == PYTHON for each in (node, other)):
+            raise UsageError(
+                f"{other.file} and {node.file} give the Dagster key {'/'.join(key)} to two tables, "
+                f"{other.key} and {node.key}. Change one of the keys."
+            )
 
 
 def _configured_nodes(config: Config) -> Iterable[Node]:
@@ -198,7 +218,8 @@ def _with_gates(graph: Graph) -> Graph:
     """Gives each asset the checks that must pass before it is built.
 
     As in dbt, a blocking check gates the assets that descend from every table it reads. A transfer is
-    also gated by each error-level check of its source.
+    also gated by each error-level check of its source. As in Dagster, a Python check gates what reads
+    its asset.
     """
     gates: dict[str, list[str]] = defaultdict(list)
     keys = list(graph.nodes)
@@ -214,7 +235,7 @@ def _with_gates(graph: Graph) -> Graph:
         guarded = []
         if check.blocking and len(check.reads) == 1:
             guarded = list(graph.children[check.reads[0]])
-        elif check.blocking and check.reads:
+        elif check.blocking and check.reads and check.tool != PYTHON:
             common = -1
             for key in check.reads:
                 common &= descendants[key]
@@ -224,7 +245,7 @@ def _with_gates(graph: Graph) -> Graph:
                 common &= ~(descendants[first] | bit[first])
         for child in graph.children[check.asset]:
             needed_by_check = any((descendants[child] | bit[child]) & bit[key] for key in check.reads)
-            if graph.nodes[child].tool == "transfer" and not needed_by_check:
+            if (graph.nodes[child].tool == "transfer" or check.tool == PYTHON) and not needed_by_check:
                 guarded.append(child)
         for key in guarded:
             gates[key].append(check.id)

@@ -39,14 +39,14 @@ class Names:
             return self.redirected[key]
         plain = self.production(key)
         node = self.graph.nodes.get(key)
-        if node is None or node.external or key in self.deferred or not self.schemas:
+        if node is None or node.external or node.keeps_name or key in self.deferred or not self.schemas:
             return plain
         schema = SchemaId(node.engine, node.relation.schema, node.relation.database)
         return plain._replace(schema=self.schemas[schema])
 
     def production(self, key: str) -> Relation:
-        engine, relation = split_key(key)
         node = self.graph.nodes.get(key)
+        engine, relation = (node.engine, node.relation) if node else split_key(key)
         if node and node.unquoted and self.config.engines[engine].capabilities.folds_unquoted_names:
             folded = {part: fold_case(getattr(relation, part)) for part in node.unquoted}
             relation = relation._replace(**folded)
@@ -75,7 +75,7 @@ def production_name(config: Config, engine: str, relation: Relation) -> Relation
 
 def written_schemas(config: Config, graph: Graph) -> set[SchemaId]:
     """Every schema that a run may write to. A branch needs a name for each."""
-    built = [node for node in graph.nodes.values() if not node.external]
+    built = [node for node in graph.nodes.values() if not (node.external or node.keeps_name)]
     return {
         *(SchemaId(node.engine, node.relation.schema, node.relation.database) for node in built),
         *(SchemaId(engine, STATE_SCHEMA) for engine in config.engines),

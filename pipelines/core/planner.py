@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 
 from pipelines.core.graph import Check, CheckKind, Node, Refresh, Step, adds_again, asset_of, reachable
+from pipelines.core.graph import PYTHON, Check, CheckKind, Node, Refresh, Step, asset_of, reachable
 from pipelines.core.naming import Names
 from pipelines.core.observation import Cause, Observation, Reason
 from pipelines.core.requests import Request
@@ -37,7 +38,9 @@ class Plan:
 class Planner:
     """Plans one request. Observe `scope`, call `plan`, and then ask `reason_to_run` at each step's turn."""
 
-    def __init__(self, names: Names, request: Request) -> None:
+    def __init__(self, names: Names, request: Request, *, with_python: bool = True) -> None:
+        """The executor plans without a team's Python steps, which Dagster runs before or after it."""
+        self._with_python = with_python
         self._names = names
         self._request = request
         self._graph = graph = names.graph
@@ -51,6 +54,10 @@ class Planner:
             self._prerequisites = {step for step in before if isinstance(step, Check) or not step.external}
         views = graph.steps(bound_views(names, assets))
         gates = self._checks_before({*graph.steps(assets), *views, *self._prerequisites})
+        # The executor runs a build's gates unasked, but a run has to name those to do with Python.
+        python = [step for step in self.selected if isinstance(step, Node) and step.tool == PYTHON]
+        named = {gate for gate in gates if gate.tool == PYTHON} | self._checks_before(python)
+        self._named_gates = named if request.only_outdated and with_python else set()
         steps = self.selected | views | gates
         nodes = (step for step in steps | self._prerequisites if isinstance(step, Node))
         self.scope = steps.union(*map(self._publish_checks, nodes))
@@ -60,6 +67,7 @@ class Planner:
     def plan(self, observed: Observation, *, now: float | None = None, busy: Collection[Step] = ()) -> Plan:
         """Given `now`, a step that failed waits out its backoff. Steps that are `busy` wait too."""
         wanted = self.selected | {step for step in self._prerequisites if _is_broken(observed, step)}
+        wanted = frozenset(s for s in wanted | self._named_gates if self._with_python or s.tool != PYTHON)
         plan = Plan()
         changing: dict[str, str] = {}  # assets whose data the plan changes, with the asset that is built
         by_data: set[str] = set()  # those of them that change for more than the clock
@@ -81,7 +89,7 @@ class Planner:
                 blocker = blocker or self._graph.nodes[asset_of(step)]
             elif step in busy:
                 blocker = blocker or step
-            elif step.id in self._request.stopped:
+            elif self._is_stopped(observed, step):
                 blocker = plan.waiting[step] = step
             elif now is not None and (step in wanted or isinstance(step, Check)):
                 retry_at = _backoff_end(observed, step, bool(changed_by))
@@ -141,6 +149,12 @@ class Planner:
         planned = Reason(Cause.INPUT_PLANNED, (changed_by,)) if changed_by and not ignores_data else None
         return observed.why_outdated(step) or planned
 
+    def _is_stopped(self, observed: Observation, step: Step) -> bool:
+        """Whether a step has failed that this part of the run cannot try again."""
+        is_python_gate = step.tool == PYTHON and step in self.scope and isinstance(step, Check)
+        cannot_retry = is_python_gate and not self._with_python and step.id not in self._request.excluded
+        return step.id in self._request.stopped or (cannot_retry and bool(observed.record(step).failures))
+
     def _standby(self, observed: Observation, nodes: Collection[Node]) -> set[Step]:
         # A failing gate gets another try. With `only_outdated`, so does one that has not seen the data.
         gates = {
@@ -155,7 +169,7 @@ class Planner:
         views = bound_views(self._names, [node.key for node in nodes]) - observed.missing
         return {
             *self._graph.steps(views),
-            *(gate for gate in gates if gate.id not in self._names.deferred),
+            *(gate for gate in gates if gate.id not in self._names.deferred and gate.tool != PYTHON),
         }
 
     def _plan_publish_checks(self, plan: Plan, node: Node) -> None:

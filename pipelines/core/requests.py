@@ -63,9 +63,9 @@ def sync_request(graph: Graph, keys: Collection[str] | None = None) -> Request:
     return replace(build_request(graph, keys), only_outdated=True)
 
 
-def stream_request(graph: Graph, key: str) -> Request:
+def stream_request(graph: Graph, *keys: str) -> Request:
     """Brings up to date what descends from a stream, and every check that reads any of it."""
-    below = graph.downstream([key])
+    below = graph.downstream(keys)
     request = sync_request(graph, below)
     readers = {
         c.id for c in graph.checks.values() if c.kind is CheckKind.DATA and not below.isdisjoint(c.reads)

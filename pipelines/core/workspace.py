@@ -28,6 +28,10 @@ class LoadedProject(ABC):
     def is_current(self) -> bool:
         """Whether its files are still those it was loaded from. Called before every warm run."""
 
+    def translated(self, translator: object) -> Fragment:
+        """`fragment`, as one of dagster-dbt's translators would have Dagster show it."""
+        return self.fragment
+
     @abstractmethod
     def compiled(self) -> dict[str, Any]:
         """The tool's own compiled graph, as `pipelines compile --json` prints it."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from copy import copy
 from functools import cached_property
 from typing import Any
@@ -13,29 +13,37 @@ from dagster import (
     AssetCheckSpec,
     AssetKey,
     AssetsDefinition,
+    AssetSelection,
     AssetSpec,
     Config,
-    Definitions,
     In,
     JobDefinition,
     Nothing,
     OpExecutionContext,
     Out,
+    RepositoryDefinition,
     in_process_executor,
     mem_io_manager,
     op,
 )
 from dagster._core.definitions.assets.graph.asset_graph import AssetGraph
-from dagster._core.definitions.assets.job.asset_job import IMPLICIT_ASSET_JOB_NAME, build_asset_job
+from dagster._core.definitions.assets.job.asset_job import (
+    IMPLICIT_ASSET_JOB_NAME,
+    build_asset_job,
+    get_asset_graph_for_job,
+)
+from dagster._core.definitions.resource_annotation import TreatAsResourceParam
 from dagster._record import replace
 from dagster._utils.warnings import disable_dagster_warnings
 
 from pipelines.dagster_internals.patches import OP_TAG, install_patches
 
-__all__ = ["IMPLICIT_ASSET_JOB_NAME", "AssetCheckEvaluation", "AssetGraph", "job_of", "subsettable_assets"]
+__all__ = ["IMPLICIT_ASSET_JOB_NAME", "AssetCheckEvaluation", "AssetGraph", "TreatAsResourceParam"]
 
 # The values of OP_TAG. An op is standard if pipelines.toml alone gives the same one.
 STANDARD, CUSTOMIZED = "standard", "customized"
+# Dagster's default, and the one that the warm processes use. Any other is a choice of the team's.
+USUAL_EXECUTORS = ("multi_or_in_process_executor", "in_process")
 
 
 def _port(*parts: str) -> str:
@@ -86,7 +94,7 @@ def subsettable_assets(
     *,
     pool: str | None = None,
     may_be_split: bool = False,
-    is_standard: bool = True,
+    is_customized: bool = False,
 ) -> AssetsDefinition:
     """Like `multi_asset`, for any table names, and with checks on the assets that it reads.
 
@@ -109,7 +117,7 @@ def subsettable_assets(
         ins={port: In(Nothing) for port in inputs},
         out={port: Out(Nothing, is_required=False) for port in (*outputs, *checks)},
         config_schema=config.to_config_schema().as_field(),
-        tags={OP_TAG: STANDARD if is_standard else CUSTOMIZED},
+        tags={OP_TAG: CUSTOMIZED if is_customized else STANDARD},
         pool=pool,
     )
     def run(context: OpExecutionContext):  # type: ignore[no-untyped-def]
@@ -136,10 +144,33 @@ def job_of(assets: Sequence[AssetsDefinition], name: str) -> JobDefinition:
     )
 
 
-def subset_job(definitions: Definitions, assets: Set[AssetKey], checks: Set[AssetCheckKey]) -> JobDefinition:
-    """The job that the UI would run for this selection."""
-    whole = definitions.resolve_implicit_global_asset_job_def()
-    return whole.get_subset(asset_selection=assets, asset_check_selection=checks)
+def job_of_selection(
+    assets: Sequence[AssetsDefinition],
+    specs: Sequence[AssetSpec],
+    keys: Sequence[AssetKey],
+    checks: Sequence[AssetCheckKey],
+    name: str,
+    resources: Mapping[str, Any],
+) -> JobDefinition:
+    """Like `job_of`, for a part of `assets`. `specs` describe others that they read."""
+    whole = AssetGraph.from_assets([*assets, *(AssetsDefinition(specs=[spec]) for spec in specs)])
+    selected = AssetSelection.assets(*keys).without_checks() | AssetSelection.checks(*checks)
+    return build_asset_job(
+        name=name,
+        asset_graph=get_asset_graph_for_job(whole, selected),
+        allow_different_partitions_defs=False,
+        executor_def=in_process_executor,
+        resource_defs=resources,
+    )
+
+
+def is_standard(repository: RepositoryDefinition) -> bool:
+    """Whether a warm process would run our ops as this code location does."""
+    ours = filter(is_graph_op, repository.asset_graph.assets_defs)
+    if any(assets.node_def.tags[OP_TAG] != STANDARD for assets in ours):
+        return False
+    has_job = repository.has_job(IMPLICIT_ASSET_JOB_NAME)
+    return not has_job or repository.get_job(IMPLICIT_ASSET_JOB_NAME).executor_def.name in USUAL_EXECUTORS
 
 
 def is_graph_op(assets: AssetsDefinition) -> bool:

@@ -30,6 +30,7 @@ class StepWrapper(ResourceDefinition):
     ) -> None:
         super().__init__(lambda _: None, description="Records the builds of your own assets, for pipelines.")
         self.wrap = wrap
+        install_patches()
 
 
 class _ExecutionByOutput(ActiveExecution):

@@ -2,13 +2,14 @@
 
 import signal
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from dagster import (
     AssetCheckKey,
     AssetKey,
+    DagsterEvent,
     DagsterInstance,
     DagsterRun,
     DagsterRunStatus,
@@ -16,7 +17,9 @@ from dagster import (
     OpExecutionContext,
     RunsFilter,
 )
+from dagster._core.definitions.assets.job.asset_job import IMPLICIT_ASSET_JOB_NAME
 from dagster._core.definitions.job_base import InMemoryJob
+from dagster._core.definitions.reconstruct import ReconstructableJob, ReconstructableRepository
 from dagster._core.execution.api import create_execution_plan, execute_run_iterator
 from dagster._core.execution.plan.objects import ErrorSource
 from dagster._core.launcher import LaunchRunContext
@@ -30,9 +33,11 @@ from dagster._core.storage.tags import REPOSITORY_LABEL_TAG
 from dagster._core.types.loadable_target_origin import LoadableTargetOrigin
 from dagster._utils.interrupts import capture_interrupts, check_captured_interrupt
 
+from pipelines.dagster_internals.definitions import STANDARD, USUAL_EXECUTORS
+from pipelines.dagster_internals.patches import OP_TAG
 from pipelines.dagster_internals.retries import RETRY_TAGS
 
-__all__ = ["LaunchRunContext", "RemoteRepositoryOrigin"]
+__all__ = ["LaunchRunContext", "ReconstructableJob", "RemoteRepositoryOrigin"]
 
 # The run's log is stored either way. This stops Dagster from also printing it, stack traces and all.
 _QUIET = {"console": {"config": {"log_level": "CRITICAL"}}}
@@ -65,7 +70,7 @@ def create_run(
         step_keys_to_execute=None,
         execution_plan_snapshot=snapshot_from_execution_plan(plan, job.get_job_snapshot_id()),
         job_snapshot=job.get_job_snapshot(),
-        parent_job_snapshot=None,
+        parent_job_snapshot=job.get_parent_job_snapshot(),
         asset_selection=frozenset(graph.executable_asset_keys),
         asset_check_selection=frozenset(graph.asset_check_keys),
         resolved_op_selection=None,
@@ -76,20 +81,34 @@ def create_run(
     )
 
 
-def execute_run(instance: DagsterInstance, job: JobDefinition, run: DagsterRun) -> str | None:
-    """Executes all of `job` as `run`, and returns its error. SIGINT and SIGTERM cancel it."""
-    whole = run._replace(
-        asset_selection=None,
-        asset_check_selection=None,
-        execution_plan_snapshot_id=None,
-        run_config={"ops": run.run_config.get("ops", {}), "loggers": _QUIET},
+def module_job(
+    module: str, assets: Collection[AssetKey], checks: Collection[AssetCheckKey]
+) -> ReconstructableJob:
+    """A part of a code location's assets, which its own executor can load again in other processes."""
+    whole = ReconstructableRepository.for_module(module, "defs").get_reconstructable_job(
+        IMPLICIT_ASSET_JOB_NAME
     )
+    return whole.get_subset(asset_selection=frozenset(assets), asset_check_selection=frozenset(checks))
+
+
+def execute_run(
+    instance: DagsterInstance,
+    job: JobDefinition | ReconstructableJob,
+    run: DagsterRun,
+    on_event: Callable[[DagsterEvent], None] = lambda event: None,
+) -> str | None:
+    """Executes all of `job` as `run`, and returns its error. SIGINT and SIGTERM cancel it."""
+    config = {"ops": run.run_config.get("ops", {}), "loggers": _QUIET}
+    whole = run._replace(execution_plan_snapshot_id=None, run_config=config)
+    if isinstance(job, JobDefinition):
+        whole = whole._replace(asset_selection=None, asset_check_selection=None)
     with ExitStack() as stack:
         stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))  # Dagster replaces it
         stack.enter_context(capture_interrupts())
-        events = []
-        for event in execute_run_iterator(InMemoryJob(job), whole, instance):
+        events, runnable = [], InMemoryJob(job) if isinstance(job, JobDefinition) else job
+        for event in execute_run_iterator(runnable, whole, instance):
             events.append(event)
+            on_event(event)
             source = event.is_step_failure and event.step_failure_data.error_source
             if source is ErrorSource.INTERRUPT or check_captured_interrupt():
                 current = instance.get_run_by_id(run.run_id)
@@ -108,18 +127,20 @@ def step_has_failed(context: OpExecutionContext) -> bool:
 class PlannedWork(NamedTuple):
     """What a run's execution plan holds."""
 
-    ops: list[str]
+    is_standard: bool  # it has only our ops, and they would run the same in a warm process
     assets: set[AssetKey]
     checks: set[AssetCheckKey]
 
 
 def planned_work(instance: DagsterInstance, run: DagsterRun) -> PlannedWork:
     if not run.execution_plan_snapshot_id:
-        return PlannedWork([], set(), set())
+        return PlannedWork(False, set(), set())
     plan = instance.get_execution_plan_snapshot(run.execution_plan_snapshot_id)
     outputs = [output.properties for step in plan.steps for output in step.outputs if output.properties]
     return PlannedWork(
-        [step.key for step in plan.steps],
+        plan.executor_name in USUAL_EXECUTORS
+        and len(plan.step_keys_to_execute) == len(plan.steps)
+        and all((step.tags or {}).get(OP_TAG) == STANDARD for step in plan.steps),
         {output.asset_key for output in outputs if output.asset_key},
         {output.asset_check_key for output in outputs if output.asset_check_key},
     )
@@ -152,6 +173,11 @@ def end_run(instance: DagsterInstance, run: DagsterRun | None, why: str) -> None
         instance.report_run_canceled(run)
     elif run and not run.is_finished:
         instance.report_run_failed(run, why)
+
+
+def storage_folder(instance: DagsterInstance) -> str:
+    """Where the default IO manager keeps values."""
+    return instance.storage_directory()
 
 
 def location_of(run: DagsterRun) -> str | None:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Mapping
 
 from dagster import (
     AssetMaterialization,
@@ -11,6 +12,7 @@ from dagster import (
     EventLogEntry,
     SensorEvaluationContext,
 )
+from dagster._core.definitions.assets.graph.asset_graph import AssetGraph
 from dagster._core.definitions.run_request import InstigatorType
 from dagster._core.events import StepMaterializationData
 from dagster._core.instance.utils import RUNLESS_JOB_NAME, RUNLESS_RUN_ID
@@ -39,6 +41,11 @@ def location_of_sensor(context: SensorEvaluationContext) -> str | None:
     return context.code_location_origin.location_name if context.code_location_origin else None
 
 
+def location_graph(context: SensorEvaluationContext) -> AssetGraph | None:
+    """Every asset of the sensor's code location. A test's context may have none."""
+    return context.repository_def.asset_graph if context.repository_def else None
+
+
 def origin_of(sensor: InstigatorState) -> RemoteRepositoryOrigin:
     return sensor.origin.repository_origin
 
@@ -50,6 +57,10 @@ def store_value(instance: DagsterInstance, name: str, value: str) -> None:
 
 def stored_value(instance: DagsterInstance, name: str) -> str | None:
     return instance.daemon_cursor_storage.get_cursor_values({name}).get(name)
+
+
+def stored_values(instance: DagsterInstance, names: set[str]) -> Mapping[str, str]:
+    return instance.daemon_cursor_storage.get_cursor_values(names) if names else {}
 
 
 def record_tick(instance: DagsterInstance, sensor: InstigatorState, run_id: str, at: float) -> None:

@@ -1,5 +1,6 @@
 """One step of a Dagster run: what it was given, what came before it, and how it reports."""
 
+import re
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -14,11 +15,13 @@ from dagster import (
     AssetMaterialization,
     DagsterEvent,
     DagsterEventType,
+    JobDefinition,
     MaterializeResult,
     Output,
 )
 from dagster._core.definitions.assets.definition.asset_spec import AssetExecutionType
 from dagster._core.definitions.assets.graph.asset_graph import AssetGraph
+from dagster._core.definitions.data_version import DATA_VERSION_IS_USER_PROVIDED_TAG, DATA_VERSION_TAG
 from dagster._core.execution.context.system import StepExecutionContext
 from dagster._core.execution.plan.execute_step import _get_output_asset_events
 from dagster._core.execution.plan.instance_concurrency_context import InstanceConcurrencyContext
@@ -30,7 +33,7 @@ from pipelines.core.graph import reachable
 from pipelines.dagster_internals.patches import OP_TAG
 from pipelines.dagster_internals.retries import RETRY_TAGS, events_of, events_of_retried_runs
 
-__all__ = ["RunStep", "StepExecutionContext"]
+__all__ = ["StepExecutionContext"]
 
 Key = AssetKey | AssetCheckKey
 _POOL_POLL_SECONDS = 0.2
@@ -44,6 +47,8 @@ class RunStep:
         self._layer = context.job_def.asset_layer
         self.assets_def = self._layer.get_assets_def_for_node(context.node_handle)
         self.run, self.instance, self.key = context.dagster_run, context.instance, context.step.key
+        self.log = context.log
+        self.is_whole_asset = context.node_handle.parent is None  # as an op of a graph-backed asset is not
         # The selected assets and checks that this step is to report, by the names of its outputs.
         self.outputs: dict[str, Key] = {
             output.name: key
@@ -78,6 +83,14 @@ class RunStep:
     def checks_of_later_steps(self, assets: Collection[AssetKey]) -> set[AssetCheckKey]:
         return {key for key in self.checks_of_other_steps() if key.asset_key in assets} if assets else set()
 
+    def keys_fed(self) -> set[Key]:
+        """The selected assets and checks that an op of a graph-backed asset leads to."""
+        if not self.assets_def:
+            return set()
+        handle, outputs = self._context.node_handle, self._context.step.step_outputs
+        fed = (self._layer.downstream_dep_assets_and_checks(handle, output.name) for output in outputs)
+        return set().union(*fed) & self.assets_def.asset_and_check_keys
+
     def graph_op_configs(self) -> list[dict[str, Any]]:
         """The config of each of our ops in the run, and any given for one that the selection left out."""
         job, resolved = self._context.job_def, self._context.resolved_run_config.ops
@@ -94,8 +107,11 @@ class RunStep:
         assert self.assets_def
         return self._layer.asset_graph.asset_check_keys - self.assets_def.check_keys
 
-    def unmet_inputs(self) -> tuple[set[AssetKey], set[AssetKey]]:
-        """The inputs that failed earlier in the run, and those that a step chose not to materialize."""
+    def unmet_inputs(self, *, unchanged_too: bool) -> tuple[set[AssetKey], set[AssetKey]]:
+        """The inputs that failed earlier in the run, and those that were skipped.
+
+        `unchanged_too` counts as skipped those that a team's step ran for, and chose not to materialize.
+        """
         context, failed, skipped = self._context, set[AssetKey](), set[AssetKey]()
         if not context.step.get_execution_dependency_keys():
             return failed, skipped
@@ -104,6 +120,7 @@ class RunStep:
         events += events_of_retried_runs(self.instance, self.run, types, *RETRY_TAGS)
         made = {event.step_output_data.step_output_handle for event in events if event.is_successful_output}
         ended_well = {event.step_key for event in events if not event.is_successful_output}
+        succeeded = {event.step_key for event in events if event.is_step_success}
         in_run = self.run.step_keys_to_execute
         for each in context.step.step_inputs:
             key = self._layer.get_asset_key_for_node_input(context.node_handle, each.name)
@@ -114,7 +131,9 @@ class RunStep:
                 is_check = context.execution_plan.get_step_output(handle).properties.asset_check_key
                 if handle.step_key not in ended_well and not (by_output and handle in made):
                     failed.add(key)
-                elif handle not in made and not is_check:
+                elif handle.step_key in succeeded and not by_output and (is_check or not unchanged_too):
+                    continue
+                elif handle not in made:
                     skipped.add(key)
         return failed, skipped - failed
 
@@ -206,6 +225,29 @@ def result_of(event: DagsterEvent) -> AssetMaterialization | AssetCheckEvaluatio
         return event.step_materialization_data.materialization
     data = event.event_specific_data
     return data if isinstance(data, AssetCheckEvaluation) else None
+
+
+def declared_version(materialization: AssetMaterialization) -> str | None:
+    """Its data version, if the asset's own code gave one."""
+    tags = materialization.tags or {}
+    return tags.get(DATA_VERSION_TAG) if DATA_VERSION_IS_USER_PROVIDED_TAG in tags else None
+
+
+def keys_of_step(job: JobDefinition, event: DagsterEvent) -> Collection[Key]:
+    assets = event.node_handle and job.asset_layer.get_assets_def_for_node(event.node_handle)
+    return assets.asset_and_check_keys if assets else ()
+
+
+def failure_of(event: DagsterEvent) -> tuple[str, list[tuple[str, str]]]:
+    """What a step's own code raised, and the file and line of each call that led there."""
+    data = event.step_failure_data
+    error = data.error
+    while error and error.cause and (error.cls_name or "").startswith(("Dagster", "RetryRequested")):
+        error = error.cause
+    calls = re.findall(r'File "(.*?)", line (\d+)', "".join(error.stack)) if error else []
+    given = data.user_failure_data and data.user_failure_data.description
+    message = re.sub(r"^[\w.]+\.(?=\w+: )", "", error.message.strip()) if error else "It failed."
+    return given or message, calls
 
 
 def _is_not_about_missing_outputs(record: LogRecord) -> bool:

@@ -71,7 +71,7 @@ class Execution:
         self._request = request
         self._listener = listener or Listener()
         names, writable = (names, True) if names else names_for(workspace, request)
-        self._planner = Planner(names, request)
+        self._planner = Planner(names, request, with_python=False)
         self._run = RunContext(
             workspace,
             names,

@@ -62,6 +62,10 @@ class Progress(Listener):
         finally:
             finished.set()
 
+    def relay_to(self, onward: Listener) -> None:
+        """For the next op of the same run."""
+        self._onward = onward
+
     def _finish(self, step: str, word: str, note: str) -> None:
         with self._lock:
             self._running.pop(step, None)
@@ -74,7 +78,7 @@ class Progress(Listener):
         self._onward.log(line)
 
     def planned(self, steps: Collection[Step]) -> None:
-        self._total = len(steps)
+        self._total = max(self._total, self._done + len(steps))
         self._onward.planned(steps)
 
     def started(self, step: Step) -> None:

@@ -14,6 +14,7 @@ from pipelines.engines.postgres.settings import PostgresSettings
 from pipelines.engines.risingwave.settings import RisingWaveSettings
 from pipelines.engines.rockset.settings import RocksetSettings
 from pipelines.resources.base import resource_base
+from pipelines.resources.tables import Tables as Tables
 
 if TYPE_CHECKING:
     import duckdb

@@ -7,11 +7,13 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from functools import lru_cache
 
 from dagster import (
     AssetSelection,
     DefaultSensorStatus,
     Failure,
+    RepositoryDefinition,
     RunRequest,
     SensorDefinition,
     SensorEvaluationContext,
@@ -24,10 +26,14 @@ from pipelines.core.graph import Node, Step
 from pipelines.core.naming import Names
 from pipelines.dagster_internals.sensors import location_of_sensor
 from pipelines.sensors.clock import clocked_assets, decide_by_clock
+from pipelines.core.requests import Request
+from pipelines.dagster_internals.definitions import is_standard
+from pipelines.dagster_internals.sensors import location_graph, location_of_sensor
 from pipelines.sensors.freshness import FreshnessReporter
-from pipelines.sensors.heartbeat import ALWAYS_WITH_WORKER, live_worker, worker_problem
+from pipelines.sensors.heartbeat import ALWAYS_WITH_WORKER, live_worker, offer_to_worker, worker_problem
 from pipelines.sensors.in_flight import busy_steps
-from pipelines.sensors.run_requests import AUTOMATIC_TAG, REASON_TAG, asset_key, dagster_request
+from pipelines.sensors.merged import MergedAssets, is_owned_by_team
+from pipelines.sensors.run_requests import AUTOMATIC_TAG, REASON_TAG, asset_key, dagster_request, step_ids
 from pipelines.sensors.staleness import PausedStreams
 from pipelines.sensors.watch import StreamWatch, sensor_names
 from pipelines.workspace import LiveWorkspace, Workspace
@@ -60,49 +66,74 @@ def _reporting_interval(workspace: Workspace) -> int:
     """Beside a worker, a tick only reports freshness. Each costs Dagster about a twentieth of a second."""
     return _SECONDS_PER_STREAM * len(workspace.config.streams) if os.environ.get(ALWAYS_WITH_WORKER) else 0
 
+def _report(reporter: FreshnessReporter, context: SensorEvaluationContext, workspace: Workspace) -> None:
+    if not is_owned_by_team(location_graph(context), asset_key(workspace.graph, reporter.key)):
+        reporter.report(context.instance, workspace)
+
 
 def _stream_sensor(live: LiveWorkspace, key: str, name: str) -> SensorDefinition:
     defined = live.loaded.graph
     watch, reporter = StreamWatch(live.loaded, key), FreshnessReporter(key)
-    # Dagster refuses a request for anything else until the code location is reloaded.
-    targets = watch.assets | defined.upstream(watch.assets)
-    known = {*targets, *(check.id for asset in targets for check in defined.checks_on[asset])}
+    roots = [asset_key(defined, each) for each in sorted(watch.assets)]
+
+    @lru_cache(1)
+    def learn(repository: RepositoryDefinition | None) -> tuple[MergedAssets | None, set[str], bool]:
+        """The team's assets on the way, the steps that may be asked for, and whether a worker could ask."""
+        nonlocal watch
+        merged = (repository and MergedAssets(defined, repository.asset_graph, key)) or None
+        watch = StreamWatch(live.loaded, key, merged.sources) if merged else watch
+        # Dagster refuses a request for anything else until the code location is reloaded.
+        targets = defined.upstream(watch.assets & defined.nodes.keys())
+        known = {*targets, *(check.id for asset in targets for check in defined.checks_on[asset])}
+        return merged, known, not merged and (not repository or is_standard(repository))
 
     def decide(context: SensorEvaluationContext, workspace: Workspace) -> RunRequest | SkipReason:
         nonlocal watch
+        merged, known, _ = learn(context.repository_def)
         if watch.workspace is not workspace:
-            watch = StreamWatch(workspace, key)
+            watch = StreamWatch(workspace, key, merged.sources if merged else ())
+        stale, held = merged.look(context.instance) if merged else (set(), set())
         new: list[Step] = []
 
         def unavailable(names: Names, wanted: Collection[Step]) -> set[Step]:
             new.extend(step for step in wanted if step.id not in known)
             # A run adds the checks that it needs by itself, so only a new asset makes others wait.
             waiting: set[Step] = {step for step in new if isinstance(step, Node)}
+            behind = step_ids(defined, held, ())
+            waiting |= {step for step in wanted if step.id in behind or not behind.isdisjoint(step.reads)}
             return waiting | busy_steps(context.instance, workspace, names, wanted)
 
         decision = watch.decide(unavailable)
         reload = f"{new[0].id} is new. Reload the code location to have it built." if new else ""
         request = decision.request and replace(decision.request, checks=decision.request.checks & known)
-        if not (request and request.ids):
+        if not (request and request.ids) and not stale:
             return SkipReason(reload or decision.reason)
         if reload:
             context.log.warning(reload)
-        context.log.info(decision.reason)
-        return dagster_request(defined, request, {AUTOMATIC_TAG: "true", REASON_TAG: decision.reason})
+        reason = decision.reason if request else f"{min(stale).to_user_string()} is out of date."
+        context.log.info(reason)
+        request, tags = request or Request(only_outdated=True), {AUTOMATIC_TAG: "true", REASON_TAG: reason}
+        return (
+            merged.run_request(request, stale, held, tags)
+            if merged
+            else dagster_request(defined, request, tags)
+        )
+
+    stream = AssetSelection.assets(asset_key(defined, key))
 
     @sensor(
         name=name,
         description=f"Rebuilds what is out of date downstream of {key}.",
-        asset_selection=AssetSelection.assets(
-            *(asset_key(defined, each) for each in sorted(watch.assets))
-        ).upstream(),
+        asset_selection=(stream.downstream() | AssetSelection.assets(*roots)).upstream(),
         minimum_interval_seconds=max(1, math.ceil(watch.min_interval), _reporting_interval(live.loaded)),
         default_status=DefaultSensorStatus.RUNNING,
     )
     def stream_sensor(context: SensorEvaluationContext) -> RunRequest | SkipReason:
         with _plain_errors():
-            if live_worker(context.instance, location_of_sensor(context)):
-                reporter.report(context.instance, live.loaded)
+            is_offered = learn(context.repository_def)[2]
+            offer_to_worker(context.instance, location_of_sensor(context), name, is_offered)
+            if is_offered and live_worker(context.instance, location_of_sensor(context)):
+                _report(reporter, context, live.loaded)
                 return SkipReason(
                     worker_problem(context.instance, location_of_sensor(context))
                     or "The warm worker is watching this stream, and starts this sensor's runs."
@@ -111,7 +142,7 @@ def _stream_sensor(live: LiveWorkspace, key: str, name: str) -> SensorDefinition
             if key not in workspace.config.streams:
                 return SkipReason("This stream is no longer in pipelines.toml. Reload the code location.")
             try:
-                reporter.report(context.instance, workspace)
+                _report(reporter, context, workspace)
             except UnreachableError:
                 raise
             except EngineError:  # such as a misspelt cursor, which must not hold back the tables
@@ -165,7 +196,7 @@ def _freshness_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefin
             looked_at = time.monotonic()
             for reporter in reporters:
                 try:
-                    reporter.report(context.instance, live.loaded)
+                    _report(reporter, context, live.loaded)
                 except PipelinesError as error:
                     problems.append(str(error))
         if problems:

@@ -14,6 +14,7 @@ from dagster import (
 
 from pipelines.core.builder import Verdict
 from pipelines.core.errors import EngineError
+from pipelines.core.graph import PYTHON
 from pipelines.dagster_internals.definitions import AssetCheckEvaluation
 from pipelines.dagster_internals.status import carry_over_results
 from pipelines.execution.freshness import judge_lag, measure_lag
@@ -31,7 +32,7 @@ class FreshnessReporter:
     """New data is reported as a materialization, which is what Dagster's freshness policies judge."""
 
     def __init__(self, key: str) -> None:
-        self._key = key
+        self.key = key
         self._stamp: Hashable = None
         self.signal: str | None = None  # the table's, at the last look
         self._empty_signal: str | None = None
@@ -42,7 +43,9 @@ class FreshnessReporter:
         self._budget = Budget(share=0.02, most=1)  # without an index, finding the newest row is a scan
 
     def report(self, instance: DagsterInstance, workspace: Workspace) -> None:
-        promise, key = workspace.graph.freshness.get(self._key), asset_key(workspace.graph, self._key)
+        if workspace.graph.nodes[self.key].tool == PYTHON:  # the team's own asset reports its builds
+            return
+        promise, key = workspace.graph.freshness.get(self.key), asset_key(workspace.graph, self.key)
         try:
             newest = self._newest_data(instance, workspace)
         except EngineError as error:
@@ -57,7 +60,7 @@ class FreshnessReporter:
 
     def _newest_data(self, instance: DagsterInstance, workspace: Workspace) -> float | None:
         """Its Unix time. The table's rows are read only after a change, so a quiet one costs nothing."""
-        key, node = self._key, workspace.graph.nodes[self._key]
+        key, node = self.key, workspace.graph.nodes[self.key]
         engine = workspace.engine(node.engine)
         last = last_reported(instance, asset_key(workspace.graph, key))
         newest, last_id = (last.record.timestamp, last.record.storage_id) if last else (None, None)

@@ -13,6 +13,7 @@ OP_NAME = "pipelines"
 AUTOMATIC_TAG = "pipelines/automatic"
 REASON_TAG = "pipelines/reason"  # why the run started, in a sentence
 QUICK_TAG = "pipelines/quick"
+SCHEDULE_JOB_TAG = "pipelines/schedule"
 ONLY_OUTDATED_TAG = "pipelines/only_outdated"  # for a team's steps, as their run may have no op of ours
 
 

@@ -46,11 +46,12 @@ class Decision:
 class StreamWatch:
     """Asks the planner what a stream's new data calls for, and skips the asking while nothing changes."""
 
-    def __init__(self, workspace: Workspace, key: str) -> None:
+    def __init__(self, workspace: Workspace, key: str, also: Collection[str] = ()) -> None:
+        """`also` are sources that the stream feeds by way of assets outside the graph."""
         self.workspace = workspace
         self.key = key
         graph, config = workspace.graph, workspace.config
-        self._request = stream_request(graph, key)
+        self._request = stream_request(graph, key, *(graph.nodes.keys() & also))
         steps = graph.with_needs(graph.steps(self._request.ids))
         # Every asset that it may ask to have built or checked.
         self.assets = {key, *(asset_of(s) for s in steps if isinstance(s, Check) or not s.external)}

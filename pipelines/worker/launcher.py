@@ -11,7 +11,7 @@ from pipelines.dagster_internals.runs import (
     tag_run,
 )
 from pipelines.sensors.heartbeat import WORKER_TAG, live_worker
-from pipelines.sensors.run_requests import OP_NAME
+from pipelines.sensors.run_requests import SCHEDULE_JOB_TAG
 
 
 class WarmRunLauncher(DefaultRunLauncher):
@@ -20,9 +20,12 @@ class WarmRunLauncher(DefaultRunLauncher):
     def launch_run(self, context: LaunchRunContext) -> None:
         run = context.dagster_run
         worker = live_worker(self._instance, location_of(run))
-        # Only the code location knows a job's default config, such as a schedule's full refresh.
-        is_configured = run.job_name == IMPLICIT_ASSET_JOB_NAME or "ops" in run.run_config
-        if worker and is_configured and planned_work(self._instance, run).ops == [OP_NAME]:
+        # Only the code location knows a job's hooks, retry policy and default config. Our schedules' jobs
+        # have just the last, which their scheduled runs spell out.
+        is_scheduled = SCHEDULE_JOB_TAG in run.tags and "ops" in run.run_config
+        is_known = run.job_name == IMPLICIT_ASSET_JOB_NAME or is_scheduled
+        has_only_ops = not any(value for name, value in run.run_config.items() if name != "ops")
+        if worker and is_known and has_only_ops and planned_work(self._instance, run).is_standard:
             tag_run(self._instance, run, WORKER_TAG, f"{worker}/{run.run_id}")
         else:
             super().launch_run(context)

@@ -18,7 +18,7 @@ from pipelines.dagster_internals.sensors import InstigatorState, running_sensors
 from pipelines.dagster_internals.status import record_failed_run
 from pipelines.execution.executor import names_for
 from pipelines.files import files_stamp
-from pipelines.sensors.heartbeat import BEAT_SECONDS, beat, live_worker, note_problem
+from pipelines.sensors.heartbeat import BEAT_SECONDS, beat, live_worker, note_problem, offered_sensors
 from pipelines.sensors.in_flight import busy_steps
 from pipelines.sensors.run_requests import REASON_TAG
 from pipelines.sensors.staleness import LOOK_SECONDS, PausedStreams
@@ -126,7 +126,8 @@ class Supervisor:
         """Learns which sensors are on, and which runs the launcher has handed over or cancelled."""
         running = running_sensors(self._instance, self._location) if self._leading else {}
         names = sensor_names(self.live.loaded.config)
-        self._sensors = {key: running[name] for key, name in names.items() if name in running}
+        offered = offered_sensors(self._instance, self._location, running.keys() & names.values())
+        self._sensors = {key: running[name] for key, name in names.items() if name in offered}
         for key in names.keys() - self._triggers.keys():
             if (engine := split_key(key)[0]) not in self._lookouts:
                 self._lookouts[engine] = Lookout(engine)
@@ -185,8 +186,11 @@ class Supervisor:
 
     def _files_state(self) -> object:
         config = self.live.loaded.config
-        folders = [project.path for project in config.projects.values() if project.path.is_dir()]
-        return config.file.exists() and config.file.read_bytes(), [files_stamp(folder) for folder in folders]
+        folders = [project.path for project in config.projects.values()]
+        folders += [config.root / config.definitions.split(".")[0]] if config.definitions else []
+        stamps = [files_stamp(folder) for folder in folders if folder.is_dir()]
+        modules = [file.read_bytes() for file in sorted(config.root.glob("*.py")) if config.definitions]
+        return config.file.exists() and config.file.read_bytes(), stamps, modules
 
     def _workspace_for(self, key: str) -> Workspace | None:
         may_run = key in self._sensors and not self._broken_at and self._pool.is_warm

@@ -6,21 +6,22 @@ import signal
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from dagster import DagsterInstance, DagsterRun, DagsterRunStatus, JobDefinition
 
-from pipelines.assets.graph_op import graph_assets
 from pipelines.assets.instance import open_instance
+from pipelines.assets.jobs import has_python, invalid_definitions_as_usage_error, job_for
+from pipelines.assets.run_report import RunReport
 from pipelines.core.builder import RunContext
 from pipelines.core.cancellation import has_abandoned_work
 from pipelines.core.errors import PipelinesError
-from pipelines.core.graph import Step
+from pipelines.core.graph import PYTHON, Graph, Step
 from pipelines.core.report import Listener
 from pipelines.core.requests import Request
-from pipelines.dagster_internals.definitions import IMPLICIT_ASSET_JOB_NAME, job_of
+from pipelines.dagster_internals.definitions import IMPLICIT_ASSET_JOB_NAME
 from pipelines.dagster_internals.runs import create_run, end_run, execute_run, planned_work
 from pipelines.dagster_internals.sensors import SENSOR_NAME_TAG, InstigatorState, origin_of, record_tick
 from pipelines.dagster_internals.status import withdraw_plans
@@ -86,14 +87,14 @@ class _Runner:
         self._instance = instance
         self._live = live
         self._workspace: Workspace | None = None
-        self._execution: Execution | None = None
+        self._result = RunReport(Graph({}, {}, {}))  # of the run under way
         self._job = lru_cache(_JOBS_KEPT)(self._make_job)
 
     def warm_up(self) -> None:
         with suppress(PipelinesError):  # the first run will report it
             workspace = self._live.current()
             run = RunContext(workspace, workspace.names(create=False), "warm-up", print)
-            for group in set(map(StepGroup.of, workspace.graph.needs)):
+            for group in {StepGroup.of(step) for step in workspace.graph.needs if step.tool != PYTHON}:
                 group.builder(run)
         gc.collect()
         gc.freeze()  # or each full collection would walk every library and manifest
@@ -111,7 +112,7 @@ class _Runner:
         if trigger:
             if trigger.graph_hash != workspace.graph.hash:
                 return Outcome("", stale=True)
-            job = self._job(IMPLICIT_ASSET_JOB_NAME, workspace.graph.steps(trigger.request.ids))
+            steps = workspace.graph.steps(trigger.request.ids)
             tags = {
                 **run_tags(workspace.graph, trigger.request),
                 SENSOR_NAME_TAG: trigger.sensor.name,
@@ -120,9 +121,15 @@ class _Runner:
                 WORKER_TAG: f"{trigger.worker}/{task.run_id}",
             }
             origin = origin_of(trigger.sensor)
-            run = create_run(
-                self._instance, job, origin, run_config(workspace.graph, trigger.request), tags, task.run_id
-            )
+            try:
+                job, config = (
+                    self._job(IMPLICIT_ASSET_JOB_NAME, steps),
+                    run_config(workspace.graph, trigger.request),
+                )
+                with invalid_definitions_as_usage_error(workspace.config.file.name):
+                    run = create_run(self._instance, job, origin, config, tags, task.run_id)
+            except PipelinesError as error:
+                return Outcome(str(error), ok=False, recorded=False)
         elif run and run.status is not DagsterRunStatus.STARTING:
             end_run(self._instance, run, "It was stopped before it started.")
             return Outcome("Cancelled.")
@@ -135,25 +142,28 @@ class _Runner:
             job = self._job(run.job_name, steps)
         else:
             return Outcome("It was deleted before it started.")
-        self._execution = None
+        self._result = result = RunReport(workspace.graph)
         # Upkeep waits until the run's events are stored, so readers get to the new data first.
-        with workspace.deferred_maintenance(workspace.config.engines):
-            failure = execute_run(self._instance, job, run)
-            if self._execution:
-                self._execution.stop()
+        # A team's Python may open an engine by itself, so it must not be kept waiting for that.
+        with workspace.deferred_maintenance(() if has_python(steps) else workspace.config.engines):
+            failure = execute_run(self._instance, job, run, partial(result.read, job))
+            for execution in result.executions:
+                execution.stop()
         if trigger:
             record_tick(self._instance, trigger.sensor, run.run_id, started)
-        return self._outcome(failure, time.time() - started)
+        return self._outcome(steps, failure, time.time() - started)
 
     def _make_job(self, name: str, steps: frozenset[Step]) -> JobDefinition:
         workspace = self._workspace
         assert workspace
 
         def start(request: Request, listener: Listener, run_id: str) -> Execution:
-            self._execution = Execution(workspace, request, None, listener, run_id, is_warm=True)
-            return self._execution
+            self._result.executions.append(
+                Execution(workspace, request, None, listener, run_id, is_warm=True)
+            )
+            return self._result.executions[-1]
 
-        return job_of(graph_assets(workspace.config, workspace.graph, steps, start), name)
+        return job_for(workspace, steps, start, name)
 
     def _refuse(self, run: DagsterRun | None, problem: str) -> Outcome:
         if run:
@@ -162,12 +172,12 @@ class _Runner:
         end_run(self._instance, run, problem)
         return Outcome(problem, ok=False, stale=run is None)
 
-    def _outcome(self, failure: str | None, seconds: float) -> Outcome:
-        report = self._execution and self._execution.report
-        if self._execution and self._execution.is_cancelled:
+    def _outcome(self, steps: frozenset[Step], failure: str | None, seconds: float) -> Outcome:
+        report = self._result.whole(steps)
+        if self._result.is_cancelled:
             return Outcome("Cancelled.", recorded=False)
-        if report and report.ok and not failure:
+        if report.ok and not failure:
             return Outcome(f"{len(report.built)} built, {len(report.checks)} checked, {seconds:.2f} s")
-        if report and not report.ok:
+        if not report.ok:
             return Outcome("\n".join(problems(report)), ok=False)
         return Outcome(str(failure).splitlines()[0], ok=False, recorded=False)

@@ -32,6 +32,7 @@ from pipelines.tools.dbt.code_hashes import CodeHasher, ParseInputs, Props, is_e
 from pipelines.tools.dbt.definitions import ProjectCode, macro_hashes, read_definitions
 from pipelines.tools.dbt.foresight import Foresight
 from pipelines.tools.dbt.trace import Trace, TraceScope
+from pipelines.tools.dbt.translation import with_meta
 
 _ASSET_TYPES = ("model", "seed", "snapshot", "source", "function")
 _PERIOD_SECONDS = {"minute": 60, "hour": 3600, "day": 86400}
@@ -207,7 +208,7 @@ class ManifestReader:
                 f"{node.file}: the model {props['name']} has the unique_key {', '.join(node.unique_key)}, "
                 f"and engine '{self._engine}' can merge only on {merge_key}. Select the key as {merge_key}."
             )
-        return node
+        return with_meta(node, props)
 
     def _exposure(self, props: Props) -> Node:
         """A dashboard or other use of the project, which is shown below what it reads and never built."""

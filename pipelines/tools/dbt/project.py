@@ -141,6 +141,11 @@ class DbtProject(LoadedProject):
         own = Footprint(takes=frozenset([self.settings.work_dir, *in_folder]), uses=ALONE.takes)
         return own if backend.steps_aside and not self._parsed.keeps_turn else own | ALONE
 
+    def translated(self, translator: object) -> Fragment:
+        from pipelines.tools.dbt.translation import translated
+
+        return translated(self.fragment, self.compiled(), translator)
+
     def builder(self, run: RunContext) -> Builder:
         from pipelines.tools.dbt.builder import DbtBuilder
 

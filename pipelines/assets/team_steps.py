@@ -1,0 +1,87 @@
+"""Surrounds the Dagster steps of a team's own assets and checks, so that the planner knows of them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+
+from dagster import AssetCheckEvaluation, AssetCheckSeverity, DagsterEvent, Failure
+
+from pipelines.assets.step_request import excluded_checks, ids_of, is_only_outdated
+from pipelines.core.errors import PipelinesError
+from pipelines.core.graph import PYTHON, Check, Node, Step
+from pipelines.core.naming import Names
+from pipelines.core.requests import Request
+from pipelines.dagster_internals.patches import StepWrapper
+from pipelines.dagster_internals.steps import RunStep, StepExecutionContext, declared_version, result_of
+from pipelines.execution.executor import names_for
+from pipelines.execution.python_steps import PythonSteps
+from pipelines.workspace import Workspace
+
+
+def step_wrapper(loaded: Workspace, names: Names | None = None) -> StepWrapper:
+    """`loaded` has the code that the steps run, so theirs are the hashes to record."""
+
+    def wrap(context: StepExecutionContext, events: Iterator[DagsterEvent]) -> Iterator[DagsterEvent]:
+        step, graph = RunStep(context), loaded.graph
+        if step.is_graph_op:
+            return events
+        # An inner op of a graph-backed asset reports nothing, but it may be the one that reads the inputs.
+        keys = step.outputs.values() or step.keys_fed()
+        found = (graph.nodes.get(id_) or graph.checks.get(id_) for id_ in ids_of(graph, keys))
+        own = [each for each in found if each and each.tool == PYTHON]
+        return _importable(loaded, _recorded(loaded, names, step, own, events) if own else events)
+
+    return StepWrapper(wrap)
+
+
+def _importable(workspace: Workspace, events: Iterator[DagsterEvent]) -> Iterator[DagsterEvent]:
+    assert workspace.team
+    with workspace.team.importable():
+        yield from events
+
+
+def _recorded(
+    workspace: Workspace, names: Names | None, step: RunStep, own: list[Step], events: Iterator[DagsterEvent]
+) -> Iterator[DagsterEvent]:
+    def say_waiting(engine: str) -> None:
+        step.log.info(f"Waiting for another run that is building this, on {engine}.")
+
+    with ExitStack() as stack:
+        try:
+            request = Request(assets=frozenset(each.id for each in own if isinstance(each, Node)))
+            names, writable = (names, True) if names else names_for(workspace, request)
+            claiming = PythonSteps.claiming(
+                workspace, names, own, step.run.run_id, say_waiting, writable=writable
+            )
+            steps = stack.enter_context(claiming)
+            if obstacle := steps.obstacle(excluded_checks(step)):
+                raise Failure(obstacle, allow_retries=False)
+            if step.is_whole_asset and is_only_outdated(step) and steps.is_up_to_date():
+                yield from step.succeed_without_running("It is up to date.")
+                return
+            steps.begin()
+            yield from _until_the_end(workspace, step, events, steps.end)
+        except PipelinesError as error:
+            raise Failure(str(error)) from None
+
+
+def _until_the_end(
+    workspace: Workspace, step: RunStep, events: Iterator[DagsterEvent], end: Callable[..., None]
+) -> Iterator[DagsterEvent]:
+    graph, built, errors = workspace.graph, dict[Node, str | None](), dict[Check, bool]()
+    try:
+        for event in events:
+            if isinstance(result := result_of(event), AssetCheckEvaluation):
+                is_error = not result.passed and result.severity is AssetCheckSeverity.ERROR
+                for id_ in ids_of(graph, [result.asset_check_key]) & graph.checks.keys():
+                    errors[graph.checks[id_]] = is_error and graph.checks[id_].blocking
+            elif result:
+                for id_ in ids_of(graph, [result.asset_key]) & graph.nodes.keys():
+                    built[graph.nodes[id_]] = declared_version(result)
+            elif (
+                event.is_step_success and step.outputs
+            ):  # before Dagster starts the steps that read the records
+                end(built, errors, ok=True)
+            yield event
+    except Exception:
+        end(built, errors, ok=False)
+        raise
