@@ -4,8 +4,17 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 
-from pipelines.core.graph import Check, CheckKind, Node, Refresh, Step, adds_again, asset_of, reachable
-from pipelines.core.graph import PYTHON, Check, CheckKind, Node, Refresh, Step, asset_of, reachable
+from pipelines.core.graph import (
+    PYTHON,
+    Check,
+    CheckKind,
+    Node,
+    Refresh,
+    Step,
+    adds_again,
+    asset_of,
+    reachable,
+)
 from pipelines.core.naming import Names
 from pipelines.core.observation import Cause, Observation, Reason
 from pipelines.core.requests import Request

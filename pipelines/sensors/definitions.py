@@ -3,11 +3,10 @@
 import math
 import os
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from dagster import (
     AssetSelection,
@@ -24,18 +23,16 @@ from dagster import (
 from pipelines.core.errors import EngineError, PipelinesError, UnreachableError
 from pipelines.core.graph import Node, Step
 from pipelines.core.naming import Names
-from pipelines.dagster_internals.sensors import location_of_sensor
-from pipelines.sensors.clock import clocked_assets, decide_by_clock
-from pipelines.core.requests import Request
 from pipelines.dagster_internals.definitions import is_standard
 from pipelines.dagster_internals.sensors import location_graph, location_of_sensor
+from pipelines.sensors.clock import clocked_assets, decide_by_clock
 from pipelines.sensors.freshness import FreshnessReporter
 from pipelines.sensors.heartbeat import ALWAYS_WITH_WORKER, live_worker, offer_to_worker, worker_problem
 from pipelines.sensors.in_flight import busy_steps
 from pipelines.sensors.merged import MergedAssets, is_owned_by_team
-from pipelines.sensors.run_requests import AUTOMATIC_TAG, REASON_TAG, asset_key, dagster_request, step_ids
+from pipelines.sensors.run_requests import asset_key
 from pipelines.sensors.staleness import PausedStreams
-from pipelines.sensors.watch import StreamWatch, sensor_names
+from pipelines.sensors.watch import Decision, StreamWatch, sensor_names
 from pipelines.workspace import LiveWorkspace, Workspace
 
 _STATUS_SECONDS = 10
@@ -71,53 +68,67 @@ def _report(reporter: FreshnessReporter, context: SensorEvaluationContext, works
         reporter.report(context.instance, workspace)
 
 
+def _busy(
+    context: SensorEvaluationContext,
+    workspace: Workspace,
+    held: Collection[str],
+    names: Names,
+    wanted: Collection[Step],
+) -> set[Step]:
+    """The steps that other runs have, and those that build or read a `held` asset."""
+    waiting = {step for step in wanted if any(key in held for key in (step.id, *step.reads))}
+    return waiting | busy_steps(context.instance, workspace, names, wanted)
+
+
+def _result(
+    context: SensorEvaluationContext, merged: MergedAssets, plan: Callable[[Collection[str]], Decision]
+) -> RunRequest | SkipReason:
+    request, reason = merged.decide(context.instance, plan)
+    if request:
+        context.log.info(reason)
+    return request or SkipReason(reason)
+
+
 def _stream_sensor(live: LiveWorkspace, key: str, name: str) -> SensorDefinition:
     defined = live.loaded.graph
     watch, reporter = StreamWatch(live.loaded, key), FreshnessReporter(key)
     roots = [asset_key(defined, each) for each in sorted(watch.assets)]
 
     @lru_cache(1)
-    def learn(repository: RepositoryDefinition | None) -> tuple[MergedAssets | None, set[str], bool]:
+    def learn(repository: RepositoryDefinition | None) -> tuple[MergedAssets, set[str], bool]:
         """The team's assets on the way, the steps that may be asked for, and whether a worker could ask."""
         nonlocal watch
-        merged = (repository and MergedAssets(defined, repository.asset_graph, key)) or None
+        merged = MergedAssets(defined, repository.asset_graph if repository else None, [key])
         watch = StreamWatch(live.loaded, key, merged.sources) if merged else watch
         # Dagster refuses a request for anything else until the code location is reloaded.
         targets = defined.upstream(watch.assets & defined.nodes.keys())
         known = {*targets, *(check.id for asset in targets for check in defined.checks_on[asset])}
         return merged, known, not merged and (not repository or is_standard(repository))
 
-    def decide(context: SensorEvaluationContext, workspace: Workspace) -> RunRequest | SkipReason:
+    def plan(context: SensorEvaluationContext, workspace: Workspace, held: Collection[str]) -> Decision:
         nonlocal watch
         merged, known, _ = learn(context.repository_def)
         if watch.workspace is not workspace:
-            watch = StreamWatch(workspace, key, merged.sources if merged else ())
-        stale, held = merged.look(context.instance) if merged else (set(), set())
+            watch = StreamWatch(workspace, key, merged.sources)
         new: list[Step] = []
 
         def unavailable(names: Names, wanted: Collection[Step]) -> set[Step]:
             new.extend(step for step in wanted if step.id not in known)
             # A run adds the checks that it needs by itself, so only a new asset makes others wait.
             waiting: set[Step] = {step for step in new if isinstance(step, Node)}
-            behind = step_ids(defined, held, ())
-            waiting |= {step for step in wanted if step.id in behind or not behind.isdisjoint(step.reads)}
-            return waiting | busy_steps(context.instance, workspace, names, wanted)
+            return waiting | _busy(context, workspace, held, names, wanted)
 
         decision = watch.decide(unavailable)
         reload = f"{new[0].id} is new. Reload the code location to have it built." if new else ""
         request = decision.request and replace(decision.request, checks=decision.request.checks & known)
-        if not (request and request.ids) and not stale:
-            return SkipReason(reload or decision.reason)
+        if not (request and request.ids):
+            return Decision(None, reload or decision.reason)
         if reload:
             context.log.warning(reload)
-        reason = decision.reason if request else f"{min(stale).to_user_string()} is out of date."
-        context.log.info(reason)
-        request, tags = request or Request(only_outdated=True), {AUTOMATIC_TAG: "true", REASON_TAG: reason}
-        return (
-            merged.run_request(request, stale, held, tags)
-            if merged
-            else dagster_request(defined, request, tags)
-        )
+        return Decision(request, decision.reason)
+
+    def decide(context: SensorEvaluationContext, workspace: Workspace) -> RunRequest | SkipReason:
+        return _result(context, learn(context.repository_def)[0], partial(plan, context, workspace))
 
     stream = AssetSelection.assets(asset_key(defined, key))
 
@@ -160,19 +171,23 @@ def _clock_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefinitio
     @sensor(
         name="clock",
         description="Rebuilds the tables that depend on the date or the time, and that no stream feeds.",
-        asset_selection=AssetSelection.assets(*(asset_key(defined, key) for key in sorted(keys))).upstream(),
+        asset_selection=AssetSelection.assets(*(asset_key(defined, key) for key in sorted(keys)))
+        .downstream()
+        .upstream(),
         minimum_interval_seconds=30,
         default_status=DefaultSensorStatus.RUNNING,
     )
     def clock(context: SensorEvaluationContext) -> RunRequest | SkipReason:
         with _plain_errors():
             workspace = live.current()
-            decision = decide_by_clock(workspace, keys, partial(busy_steps, context.instance, workspace))
-        if not (request := decision.request):
-            return SkipReason(decision.reason)
-        context.log.info(decision.reason)
-        known = replace(request, checks=request.checks & defined.checks.keys())
-        return dagster_request(defined, known, {AUTOMATIC_TAG: "true", REASON_TAG: decision.reason})
+
+            def plan(held: Collection[str]) -> Decision:
+                decision = decide_by_clock(workspace, keys, partial(_busy, context, workspace, held))
+                if request := decision.request:
+                    request = replace(request, checks=request.checks & defined.checks.keys())
+                return Decision(request, decision.reason)
+
+            return _result(context, MergedAssets(defined, location_graph(context), keys), plan)
 
     return clock
 

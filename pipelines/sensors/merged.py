@@ -1,10 +1,10 @@
-"""What a stream's sensor must know of the assets that a team has merged with ours by hand.
+"""What a sensor must know of the assets that a team has merged with ours by hand.
 
 They have no records, so Dagster's own history says whether they are out of date.
 """
 
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 from dagster import AssetCheckKey, AssetKey, DagsterInstance, RunRequest
@@ -13,19 +13,21 @@ from pipelines.core.graph import Graph, reachable
 from pipelines.core.requests import Request, sync_request
 from pipelines.dagster_internals.definitions import AssetGraph, is_graph_op
 from pipelines.dagster_internals.history import inputs_as_read, latest_materializations, unfulfilled_runs
-from pipelines.sensors.run_requests import asset_key, dagster_request, step_ids
+from pipelines.sensors.run_requests import AUTOMATIC_TAG, REASON_TAG, asset_key, dagster_request, step_ids
+from pipelines.sensors.watch import Decision
 
 _RETRY_SECONDS = 30
 
 
 class MergedAssets:
-    """The team's assets that lie between a stream and the tables that the graph builds."""
+    """The team's assets that lie between a sensor's `roots` and the tables that the graph builds."""
 
-    def __init__(self, graph: Graph, located: AssetGraph, stream: str) -> None:
-        """`located` has every asset of the code location."""
+    def __init__(self, graph: Graph, located: AssetGraph | None, roots: Collection[str]) -> None:
+        """`located` has every asset of the code location, if there is one."""
         self._graph = graph
-        self._located = located
-        below = self._downstream([asset_key(graph, stream)]) - {asset_key(graph, stream)}
+        self._located = located = located or AssetGraph.from_assets([])
+        streams = {asset_key(graph, key) for key in roots if graph.nodes[key].external}
+        below = self._downstream(asset_key(graph, key) for key in roots) - streams
         self._built = {key for key in below if self._is_built_here(key)}
         above = reachable(self._built, lambda key: located.get(key).parent_keys)
         self.between = {
@@ -33,7 +35,7 @@ class MergedAssets:
             for key in (below & above) - self._built
             if located.get(key).is_materializable and not located.get(key).is_partitioned
         }
-        # The sources that they write, whose readers the stream therefore feeds too.
+        # The sources that they write, whose readers the roots therefore feed too.
         self.sources = step_ids(graph, (below & above) - self._built, ()) & graph.nodes.keys()
         self._checks = {
             check
@@ -44,10 +46,26 @@ class MergedAssets:
         }
 
     def __bool__(self) -> bool:
-        """Whether the stream's runs need anything that pipelines.toml does not define."""
+        """Whether the sensor's runs need anything that pipelines.toml does not define."""
         return bool(self.sources or self.between or self._checks)
 
-    def look(self, instance: DagsterInstance) -> tuple[set[AssetKey], set[AssetKey]]:
+    def decide(
+        self, instance: DagsterInstance, decide: Callable[[Collection[str]], Decision]
+    ) -> tuple[RunRequest | None, str]:
+        """Adds the team's assets to the planner's decision, which is told the ids of the assets that wait."""
+        stale, waiting = self._look(instance) if self.between else (set(), set())
+        decision = decide(step_ids(self._graph, waiting, ()))
+        if not (decision.request or stale):
+            blocked = sorted(self.between & waiting)
+            return None, f"Waiting for {blocked[0].to_user_string()} to run." if blocked else decision.reason
+        reason = decision.reason if decision.request else f"{min(stale).to_user_string()} is out of date."
+        tags = {AUTOMATIC_TAG: "true", REASON_TAG: reason}
+        request = decision.request or Request(only_outdated=True)
+        if not self:
+            return dagster_request(self._graph, request, tags), reason
+        return self._run_request(request, stale, waiting, tags), reason
+
+    def _look(self, instance: DagsterInstance) -> tuple[set[AssetKey], set[AssetKey]]:
         """Those that are out of date; and those that are running or have just failed, with their readers."""
         runs, now = unfulfilled_runs(instance, self.between), time.time()
         waiting = self._downstream(
@@ -74,7 +92,7 @@ class MergedAssets:
 
         return set(filter(is_stale, inputs)), waiting
 
-    def run_request(
+    def _run_request(
         self, request: Request, stale: set[AssetKey], waiting: Collection[AssetKey], tags: dict[str, str]
     ) -> RunRequest:
         """`request`, with the team's assets that it or `stale` leads to, and their readers."""
