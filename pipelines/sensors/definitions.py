@@ -23,7 +23,7 @@ from dagster import (
 from pipelines.core.errors import EngineError, PipelinesError, UnreachableError
 from pipelines.core.graph import Node, Step
 from pipelines.core.naming import Names
-from pipelines.dagster_internals.definitions import is_standard
+from pipelines.dagster_internals.definitions import USUAL_EXECUTORS, is_standard
 from pipelines.dagster_internals.sensors import location_graph, location_of_sensor
 from pipelines.sensors.clock import clocked_assets, decide_by_clock
 from pipelines.sensors.freshness import FreshnessReporter
@@ -61,7 +61,10 @@ def _plain_errors() -> Iterator[None]:
 
 def _reporting_interval(workspace: Workspace) -> int:
     """Beside a worker, a tick only reports freshness. Each costs Dagster about a twentieth of a second."""
-    return _SECONDS_PER_STREAM * len(workspace.config.streams) if os.environ.get(ALWAYS_WITH_WORKER) else 0
+    executor = workspace.team and workspace.team.defs.executor
+    has_worker = os.environ.get(ALWAYS_WITH_WORKER) and (not executor or executor.name in USUAL_EXECUTORS)
+    return _SECONDS_PER_STREAM * len(workspace.config.streams) if has_worker else 0
+
 
 def _report(reporter: FreshnessReporter, context: SensorEvaluationContext, workspace: Workspace) -> None:
     if not is_owned_by_team(location_graph(context), asset_key(workspace.graph, reporter.key)):
