@@ -7,6 +7,7 @@ import pytest
 
 from pipelines.core.errors import UsageError
 from pipelines.sql.guard import Guard, Refused
+from pipelines.sql.scope import Leeway
 from tests.support import servers
 from tests.support.project import Project
 from tests.support.servers import engines_toml
@@ -153,6 +154,16 @@ def test_postgres_refuses_a_write_however_it_is_made(pg, sql):
     assert str(refusal.value).split('"')[1] in sql
     assert pg.sql("db", POSTGRES_STATE) == before
     assert ids(pg, "b_mart.orders") == [1, 2, 3]
+
+
+def test_code_that_commits_runs_only_where_anything_may_be_written(pg):
+    sql = "do $$ begin insert into other.kept values (1); commit; delete from other.kept; end $$"
+    with pytest.raises(Refused, match="runs code with commit,"):
+        guard_of(pg).execute(sql)
+    told, guard = [], Guard(pg.workspace.engine("db"), pg.workspace.names(create=False), Leeway.ANYTHING)
+    guard.on_write = lambda statement, table: told.append(table)
+    guard.execute(sql)
+    assert told == [None]
 
 
 def test_ordinary_hooks_run_on_postgres(pg):

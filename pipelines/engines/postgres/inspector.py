@@ -15,7 +15,8 @@ from pipelines.sql.statement import Statement, Target
 
 _CALLED = re.compile(r'([\w$]+)"?\s*\(')
 _CANNOT_BE_UNDONE = re.compile(
-    rf"\b(?:setval|dblink|{IRREVERSIBLE_FUNCTIONS})\s*\(|\bcopy\b[^;]*\b(?:to\s*(?:e?'|%|\$)|program\b)",
+    rf"\b(?:setval|dblink|{IRREVERSIBLE_FUNCTIONS})\s*\(|\bcopy\b[^;]*\b(?:to\s*(?:e?'|%|\$)|program\b)"
+    r"|\bcommit\s*(?:and\s+(?:no\s+)?chain\s*)?;",
     re.IGNORECASE,
 )
 _MAY_DEFINE = re.compile(r"\b(?:alter|comment|create|drop|execute|grant|reassign|revoke)\b", re.IGNORECASE)
@@ -107,7 +108,9 @@ class PostgresInspector(Inspector):
     def watching(self, statement: Statement, verify: Verify) -> Iterator[None]:
         code = self._code_run_by(statement)
         if found := _CANNOT_BE_UNDONE.search(code):
-            verify(f"runs code with {found[0].split()[0].rstrip('(')}, which a rollback does not undo")
+            verify(f"runs code with {found[0].split()[0].rstrip('(;')}, which a rollback does not undo")
+            yield  # where that is allowed, code that commits must run outside our transaction
+            return
         with self._transaction():
             if _MAY_DEFINE.search(code):
                 with self._watching_definitions(code, verify):

@@ -123,7 +123,7 @@ def _refuse_python_models(adapter: Any, guard: Guard) -> None:
         key = next(
             key for key, node in names.graph.nodes.items() if node.native_id == parsed_model["unique_id"]
         )
-        if not guard.scope.is_listed(names.production(key)):
+        if not guard.scope.allows(names.production(key)):
             raise DbtRuntimeError(
                 "Refused on a branch, because what a Python model writes cannot be seen on this engine. "
                 f'If it writes only its own table, add "{key}" to branch_may_write in pipelines.toml.'
