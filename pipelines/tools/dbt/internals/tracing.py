@@ -173,7 +173,8 @@ def _call_macro(self: MacroGenerator, /, *arguments: Any, **options: Any) -> Any
 def _compile_node(self: Compiler, node: Any, manifest: Any, *arguments: Any, **options: Any) -> Any:
     """Only a node's first rendering counts. Some engines go on to run it with SQL of their own."""
     trace = _thread.trace
-    if not trace or trace.has_rendered or node.unique_id != trace.unique_id:
+    is_unit_test = node.resource_type == "unit_test"  # its inputs are fixed, and it has no table
+    if not trace or trace.has_rendered or node.unique_id != trace.unique_id or is_unit_test:
         return _stock_compile_node(self, node, manifest, *arguments, **options)
     with rendering(trace, node):
         node = _stock_compile_node(self, node, manifest, *arguments, **options)
