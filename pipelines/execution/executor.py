@@ -159,8 +159,8 @@ class Execution:
                     queue = StepQueue(workspace.graph, plan)
                     with workspace.deferred_maintenance(claims):
                         Dispatcher(run, plan, queue, pipeline).run()
-                        self._held.close()  # readers get to the new data before the run's last look
                         pipeline.finish(queue.held)
+                        self._held.close()  # after the last look, which is quicker than reopening
         stop_if_cancelled()
         self._report_steps_not_run(observed, plan)
         return self.report
