@@ -28,7 +28,8 @@ IDLE_SECONDS = 60
 UNRELATED_WRITES_PER_SECOND = 2
 ROWS = """
 CREATE TABLE raw.{name} AS SELECT n::bigint AS id, (n % 50000)::integer AS customer, 'kind ' || n % 7 AS kind,
-  (n % 100000 / 100.0)::decimal(12, 2) AS amount, TIMESTAMP '2020-01-01' + n * INTERVAL '1 second' AS updated_at
+  (n % 100000 / 100.0)::decimal(12, 2) AS amount,
+  TIMESTAMP '2020-01-01' + n * INTERVAL '1 second' AS updated_at
 FROM generate_series(1, {rows}) AS numbers (n)
 """
 MODEL = """

@@ -99,7 +99,7 @@ def little_moves(folder, source, engine, rows):
     )
     seconds, moved = in_new_process(sync, root)
     check_copy(root, engine)
-    result = f"{seconds / first:.0%} of the first copy's time: {seconds:.1f} s against {first:.1f} s; {moved:,} rows move"
+    result = f"{seconds / first:.0%}: {seconds:.1f} s against {first:.1f} s; {moved:,} rows move"
     return f"{changed:,} recent rows of {rows:,} change, and their cursor does not", result, "at most 20%"
 
 

@@ -28,12 +28,17 @@ class ExactLooks:
         """`commits` is None if it is unknown. `hints` are those of a look that was just made."""
         if self._owed_since is None and (commits is None or commits != self._commits):
             self._owed_since = time.monotonic()
-        if hints is not None:
-            self._is_silent &= _activity(hints) == self._activity
+        if hints is not None and _activity(hints) != self._activity:
+            self._end_silence()
+
+    def _end_silence(self) -> None:
+        """The wait starts again, so that the change which ended the silence gets a quick run first."""
+        if self._is_silent:
+            self._is_silent, self._owed_since = False, time.monotonic()
 
     def note_run(self, *, is_exact: bool) -> None:
         """A run was requested, which the statistics may not show yet."""
-        self._is_silent = False
+        self._end_silence()
         self.note(None)
         if is_exact:
             self._owed_since = self._run_began = time.monotonic()
