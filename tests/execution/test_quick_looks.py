@@ -9,6 +9,7 @@ import pytest
 from pipelines.core.hints import Sums
 from pipelines.tools.transfer.reading import Reader
 from tests.support.checked import ORDERS, dbt_model
+from tests.support.dev_server import eventually
 from tests.support.large import COLUMNS, STREAM, Large, keyed, transfer
 from tests.support.samples import column_tests
 from tests.support.servers import database, postgres
@@ -201,3 +202,24 @@ def test_postgres_gets_indexes_on_the_keys_that_we_merge_on(project, tmp_path, m
         indexed = large.sql("select schemaname from pg_indexes where indexdef like '%(id)' order by 1")
         large.close()
     assert indexed == [("copy",), ("mart",), ("pipelines_state",)]
+
+
+def test_a_new_row_has_postgres_scan_none_of_the_large_tables(project, tmp_path, monkeypatch):
+    newer = "{% if is_incremental() %}where at_ > (select max(at_) from {{ this }}){% endif %}"
+    config = {"materialized": "incremental", "unique_key": "id", "indexes": [{"columns": ["at_"]}]}
+    with database("postgres", tmp_path) as engine:
+        large = Large(project, engine, monkeypatch, rows=200_000, least_rows=50_000)
+        large.dbt({"models/keyed.sql": dbt_model(f"select * from {ORDERS} {newer}", **config)})
+        large.wire(transfer("keyed", "db/mart/keyed", "db"))
+
+        def rows_scanned():
+            large.close()
+            project.close()  # a connection reports its statistics as it ends
+            others = "select count(*) from pg_stat_activity where datname = current_database()"
+            eventually(lambda: large.sql(others) == [(1,)])
+            return large.sql("select sum(seq_tup_read) from pg_stat_user_tables")[0][0]
+
+        before = rows_scanned()
+        large.insert(0)
+        assert [len(report.built) for report in large.look()] == [2]
+        assert rows_scanned() - before < 1000

@@ -11,9 +11,10 @@ from pipelines.core.cancellation import stop_if_cancelled
 from pipelines.core.errors import EngineError
 from pipelines.core.graph import Relation
 from pipelines.core.record_table import RecordTable
-from pipelines.engines.pgwire.engine import ServerError, WireEngine
+from pipelines.engines.pgwire.engine import WireEngine
 from pipelines.engines.postgres.claims import AdvisoryLocks, lock_id
 from pipelines.engines.postgres.cloning import copy_table
+from pipelines.engines.postgres.indexes import index_merge_key
 from pipelines.engines.postgres.inspector import PostgresInspector
 from pipelines.engines.postgres.settings import PostgresSettings
 from pipelines.engines.postgres.signals import PostgresSignals
@@ -33,18 +34,6 @@ WITH inside AS (
 SELECT DISTINCT ev_class::regclass::text AS name FROM pg_depend JOIN pg_rewrite r ON r.oid = objid
 WHERE classid = 'pg_rewrite'::regclass AND refclassid = 'pg_class'::regclass
   AND refobjid IN (TABLE inside) AND ev_class NOT IN (TABLE inside) ORDER BY 1
-"""
-_LEAST_INDEXED_BYTES = 1_000_000
-# An index serves if it starts with the key's columns, or is unique on some of them.
-_NEEDS_INDEX = f"""
-SELECT oid FROM pg_class c WHERE oid = to_regclass(%(table)s) AND relkind IN ('r', 'p')
-  AND pg_has_role(relowner, 'USAGE') AND (relkind = 'p' OR pg_relation_size(oid) >= {_LEAST_INDEXED_BYTES})
-  AND NOT EXISTS (
-    SELECT FROM pg_index, LATERAL (SELECT ARRAY(
-      SELECT attname::text FROM unnest(indkey[0:least(indnkeyatts, cardinality(%(key)s::text[])) - 1]) AS n
-      LEFT JOIN pg_attribute ON (attrelid, attnum) = (indrelid, n))) AS leading_columns (names)
-    WHERE indrelid = c.oid AND indisvalid AND indpred IS NULL AND names <@ %(key)s::text[]
-      AND (indisunique OR names @> %(key)s::text[]))
 """
 
 
@@ -125,17 +114,7 @@ class PostgresEngine(WireEngine[PostgresSettings]):
         return None if self.signals.hints({relation: None}) else self.row_count(relation)
 
     def index(self, relation: Relation, key: Sequence[str]) -> None:
-        table = self.render(relation)
-        if not self.query(_NEEDS_INDEX, {"table": table, "key": list(key)}):
-            return
-        with self.transaction():
-            self.execute("SAVEPOINT pipelines_index")
-            try:
-                self.execute(f"CREATE INDEX ON {table} ({', '.join(map(self.quote, key))})")
-                self.signals.note_own_transaction()
-            except ServerError:  # some types, and very long values, cannot be indexed
-                self.execute("ROLLBACK TO pipelines_index")
-            self.execute("RELEASE pipelines_index")
+        index_merge_key(self, relation, key)
 
     def schemas(self, database: str | None = None) -> set[str]:
         return {row["nspname"] for row in self.query("SELECT nspname FROM pg_namespace")}

@@ -122,9 +122,9 @@ class PostgresWrites(InPlaceBulk[PostgresEngine]):
             else:
                 engine.execute(f"CREATE TABLE {engine.render(target)} ({self.definitions(schema)})")
                 self.append(target, staging, schema, key)
+            engine.execute(f"ANALYZE {engine.render(target)}")
             if key:
                 engine.index(target, key)
-            engine.execute(f"ANALYZE {engine.render(target)}")
 
     def publish(self, draft: Draft, staging: Relation, schema: pa.Schema, key: Sequence[str]) -> Published:
         assert isinstance(draft, PostgresDraft)
