@@ -19,6 +19,7 @@ from pipelines.core.errors import UsageError, suggest
 from pipelines.core.graph import Fragment, Graph
 from pipelines.core.linking import declared_nodes, link
 from pipelines.core.naming import Names
+from pipelines.core.secrets import register_named_secrets
 from pipelines.core.workspace import LoadedProject
 from pipelines.tools.loader import load_project
 
@@ -59,7 +60,11 @@ def load_config(
     except OSError as error:
         raise UsageError(f"{file} cannot be read: {error.strerror}.") from None
     env = env or os.environ.get("PIPELINES_ENV") or None
-    return with_command_vars(parse_config(text, file, env, environ, placeholders=placeholders))
+    register_named_secrets(environ)
+    config = with_command_vars(parse_config(text, file, env, environ, placeholders=placeholders))
+    for project in config.projects.values():
+        register_named_secrets(project.vars)
+    return config
 
 
 class Workspace:

@@ -103,7 +103,7 @@ def check_event(graph: Graph, ran: CheckResult, *, selected: bool) -> AssetCheck
         metadata["sql"] = MetadataValue.md(fenced(redact(dedent(verdict.sql).strip()), "sql"))
     if verdict.sample:
         metadata["sample"] = _table(verdict.sample)
-    summary, _, details = redact(verdict.message).partition("\n")
+    summary, _, details = verdict.message.partition("\n")
     if ran.unpublished:
         summary = f"{summary} This build was not published, so readers have the earlier version.".lstrip()
     if details:

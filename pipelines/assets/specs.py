@@ -23,6 +23,7 @@ from dagster import (
 from pipelines.core.config import Config
 from pipelines.core.graph import Check, CheckKind, Freshness, Graph, Node, Refresh
 from pipelines.core.markdown import backticks, fenced
+from pipelines.core.secrets import redact
 from pipelines.sensors.new_data import COLUMNS, column_schema
 from pipelines.sensors.run_requests import asset_key
 
@@ -48,7 +49,8 @@ def _description(node: Node) -> str:
 def asset_spec(config: Config, graph: Graph, node: Node) -> AssetSpec:
     metadata: dict[str, object] = {"file": node.file, "type": node.kind, "engine": node.engine}
     if node.sql:
-        metadata["sql"] = MetadataValue.md(fenced(node.sql, "python" if node.file.endswith(".py") else "sql"))
+        language = "python" if node.file.endswith(".py") else "sql"
+        metadata["sql"] = MetadataValue.md(fenced(redact(node.sql), language))
     if node.docs.columns:
         metadata[COLUMNS] = column_schema(node, {c.name: c.type or "?" for c in node.docs.columns})
     group = node.docs.group or ("streams" if node.key in config.streams else node.project or "sources")
@@ -108,7 +110,7 @@ def check_spec(graph: Graph, check: Check) -> AssetCheckSpec:
     about = [
         check.docs.description,
         f"Defined in {quote}{check.file}{quote}.",
-        check.sql and fenced(check.sql, "sql"),
+        check.sql and fenced(redact(check.sql), "sql"),
     ]
     return AssetCheckSpec(
         name=check.name,

@@ -13,6 +13,7 @@ import click
 from pipelines.cli._options import CONFIG_OPTIONS, one_value_each
 from pipelines.core.cancellation import has_abandoned_work
 from pipelines.core.errors import PipelinesError
+from pipelines.core.secrets import RedactedStream
 
 
 class _LazyGroup(click.Group):
@@ -46,8 +47,9 @@ def cli() -> None:
 def main() -> None:
     # Dagster gives these warnings about our code, so users can do nothing about them.
     warnings.filterwarnings("ignore", message=".* is currently in (beta|preview)")
-    # Imports and manifests make millions of objects that last, and the default would scan them again and again.
+    # Imports and manifests make millions of objects that last, which the default would keep scanning.
     gc.set_threshold(100_000)
+    sys.stderr = RedactedStream(sys.stderr)
     try:
         cli(prog_name="pipelines")
     except PipelinesError as error:

@@ -30,7 +30,7 @@ CONFIG_OPTIONS = [
 
 def _export_defer(ctx: click.Context, parameter: click.Parameter, value: bool | None) -> None:
     if value is not None:
-        os.environ["PIPELINES_DEFER"] = str(value).lower()
+        ctx.with_resource(environment({"PIPELINES_DEFER": str(value).lower()}))
 
 
 defer_option = click.option(

@@ -4,6 +4,7 @@ import click
 
 from pipelines.cli._options import json_option, vars_option
 from pipelines.cli._output import format_rows, stdout_to_stderr
+from pipelines.core.secrets import redact_within
 from pipelines.workspace import Workspace
 
 
@@ -15,7 +16,7 @@ def command(project: str, as_json: bool) -> None:
     """Show a project's compiled graph."""
     with stdout_to_stderr():
         loaded = Workspace.load().project(project)
-        compiled = json.dumps(loaded.compiled()) if as_json else None
+        compiled = json.dumps(redact_within(loaded.compiled())) if as_json else None
     if compiled:
         click.echo(compiled)
         return

@@ -12,7 +12,7 @@ from pipelines.core.builder import RunContext
 from pipelines.core.cancellation import interruptibly
 from pipelines.core.errors import UsageError, suggest
 from pipelines.core.requests import drift_request
-from pipelines.core.secrets import redact
+from pipelines.core.secrets import redact, redact_within
 from pipelines.diff.difference import Difference
 from pipelines.diff.production import against_production
 from pipelines.diff.rebuild import against_rebuild
@@ -40,7 +40,7 @@ def command(key: str, rebuild: bool, by: Sequence[str], ignore: Sequence[str], a
             difference = against_production(workspace, names, key, by=by, ignore=ignore)
     against = "rebuild" if rebuild else "production"
     if as_json:
-        print_json({"key": key, "against": against, **_as_json(difference)})
+        print_json({"key": key, "against": against, **redact_within(_as_json(difference))})
     else:
         click.echo(_as_text(key, against, difference))
     sys.exit(1 if rebuild and not difference.equal else 0)
@@ -90,5 +90,5 @@ def _as_text(key: str, against: str, difference: Difference) -> str:
     if difference.note:
         lines.append(difference.note)
     if sample := difference.sample(against):
-        lines += ["", format_rows(sample)]
+        lines += ["", format_rows(redact_within(sample))]
     return "\n".join(lines)

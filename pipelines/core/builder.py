@@ -11,6 +11,7 @@ from pipelines.core.engine import Row
 from pipelines.core.graph import Check, Node, Relation, Step
 from pipelines.core.implicit import Input, InputList, InputLog
 from pipelines.core.naming import Names
+from pipelines.core.secrets import redact_within
 from pipelines.core.workspace import WorkspaceView
 
 SAMPLE_ROWS = 10
@@ -123,6 +124,10 @@ class Verdict:
     errored: bool = False  # it could not run, which is an error whatever its severity
     inputs: Sequence[Input] = ()  # the implicit inputs that it read
     metadata: Mapping[str, int | float | str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for shown in ("sample", "message"):
+            object.__setattr__(self, shown, redact_within(getattr(self, shown)))
 
 
 class Builder(ABC):

@@ -1,5 +1,6 @@
 """Errors that users read. Commands print their message, without a traceback."""
 
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -34,6 +35,12 @@ class UsageError(PipelinesError):
     """Bad usage, configuration or project, or a refusal."""
 
     exit_status = 2
+
+
+def redacted(error: Exception) -> Exception:
+    """A library's error as it is, or its redacted traceback if it or one of its causes shows a secret."""
+    text = "".join(traceback.format_exception(error))
+    return error if isinstance(error, PipelinesError) or redact(text) == text else PipelinesError(text)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

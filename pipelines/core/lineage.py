@@ -5,12 +5,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from pipelines.core.graph import Node, Relation
+from pipelines.core.secrets import redact
 
 OTHERS = "*"  # stands for the columns that are not listed by name
 
 
 class Untraceable(Exception):
     """The message says why, as the end of a sentence about the asset."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
 
 
 class ColumnId(NamedTuple):

@@ -23,6 +23,7 @@ from pipelines.core.graph import (
 )
 from pipelines.core.loose_links import complete_dependencies
 from pipelines.core.naming import fold_case, production_name
+from pipelines.core.secrets import redact_within
 
 _DBT_SUFFIXES = ("__dbt_tmp", "__dbt_backup")
 
@@ -105,7 +106,7 @@ def _on_engine(config: Config, node: Node) -> Node:
                 "Give that database an engine of its own."
             )
         checked = False
-    return replace(node, fixes_columns=fixes_columns, checked=checked)
+    return replace(node, fixes_columns=fixes_columns, checked=checked, docs=redact_within(node.docs))
 
 
 def _merge(config: Config, declared: Iterable[Node]) -> dict[str, Node]:
@@ -202,7 +203,8 @@ def _unique(checks: Iterable[Check]) -> dict[str, Check]:
     for check in checks:
         if check.id in by_id:  # two projects may test the table that they share in the same way
             check = replace(check, name=f"{check.name}_{fingerprint(check.project, check.native_id)[:6]}")
-        by_id[check.id] = check
+        docs = redact_within(check.docs)
+        by_id[check.id] = check if docs == check.docs else replace(check, docs=docs)
     return by_id
 
 

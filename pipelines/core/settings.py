@@ -9,13 +9,9 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, ConfigDict, PositiveInt, SecretStr, model_validator
 
 from pipelines.core.graph import Relation
-from pipelines.core.secrets import register_secret
+from pipelines.core.secrets import SECRET_NAME, register_secret
 
-_SECRET_NAME = re.compile(
-    r"(pass(word|wd|phrase)?|secret|token|connection_string|(^|access_|account_|api_|encryption_|private_|secret_)"
-    r"key(_id)?)$",
-    re.IGNORECASE,
-)
+_KEY = re.compile(r"(^|access_)key(_id)?$", re.IGNORECASE)  # among a connection's settings, a secret too
 _PASSWORD_IN_ADDRESS = re.compile(r"[^\s/:]+:([^\s/]+)@|(?:password|pwd|token)\s*=\s*'?([^\s&;']+)", re.I)
 
 
@@ -95,7 +91,7 @@ class EngineSettings(BaseModel):
 
     def model_post_init(self, context: Any) -> None:
         for secret in self._secret_values().values():
-            register_secret(secret)
+            register_secret(secret, is_public=any(secret == other for _, other in self))
 
     def _secret_values(self) -> dict[str, str]:
         return {key: value.get_secret_value() for key, value in self if isinstance(value, SecretStr)}
@@ -123,7 +119,7 @@ def secrets_within(value: object, name: object = "") -> Iterator[str]:
     elif isinstance(value, list | tuple):
         for each in value:
             yield from secrets_within(each, name)
-    elif _SECRET_NAME.search(str(name)) and not isinstance(value, bool | None):
+    elif (SECRET_NAME.search(str(name)) or _KEY.search(str(name))) and not isinstance(value, bool | None):
         yield str(value)
     else:
         yield from map("".join, _PASSWORD_IN_ADDRESS.findall(str(value)))

@@ -7,7 +7,7 @@ from functools import partial
 
 from pipelines.core.builder import RunContext
 from pipelines.core.cancellation import in_thread, interruptibly, stop_if_cancelled
-from pipelines.core.errors import UsageError
+from pipelines.core.errors import UsageError, redacted
 from pipelines.core.graph import Node, Step
 from pipelines.core.naming import Names
 from pipelines.core.observation import Observation
@@ -119,7 +119,9 @@ class Execution:
         try:
             return self._cancellation.run(self._run_phases)
         except Exception as error:
-            self.error = error
+            self.error = redacted(error)
+            if self.error is not error:
+                raise self.error from None
             raise
 
     def _run_phases(self) -> Report:

@@ -11,7 +11,6 @@ from tabulate import tabulate
 from pipelines.core.builder import Built
 from pipelines.core.graph import Node, Step
 from pipelines.core.report import CheckResult, Listener, Report
-from pipelines.core.secrets import redact
 
 _STILL_RUNNING_SECONDS = 10
 
@@ -30,7 +29,7 @@ def problems(report: Report) -> Iterator[str]:
 def check_outcome(ran: CheckResult) -> str:
     count = ran.verdict.failing_rows
     rows = f"{count:,} failing row{'s' * (count != 1)}" if count else ""
-    message = redact(ran.verdict.message or rows)
+    message = ran.verdict.message or rows
     return message if ran.check.file in message else f"{ran.check.file}: {message}"
 
 

@@ -12,6 +12,7 @@ from pipelines.core.config import Config
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Graph
 from pipelines.core.lineage import TableLineage
+from pipelines.core.secrets import has_secret
 from pipelines.files import write_atomically
 
 
@@ -54,6 +55,8 @@ def stored_entries(config: Config) -> Mapping[str, Entry]:
 
 def store_entries(config: Config, graph: Graph, entries: Mapping[str, Entry]) -> None:
     kept = {key: entry for key, entry in stored_entries(config).items() if key in graph.nodes}
+    # A column that has no alias is named after its expression.
+    entries = {key: entry for key, entry in entries.items() if not has_secret([repr(entry)])}
     with suppress(OSError):  # a read-only image traces each time
         write_atomically(_file(config), pickle.dumps({**kept, **entries}))
 

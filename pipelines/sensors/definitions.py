@@ -20,7 +20,7 @@ from dagster import (
     sensor,
 )
 
-from pipelines.core.errors import EngineError, PipelinesError, UnreachableError
+from pipelines.core.errors import EngineError, PipelinesError, UnreachableError, redacted
 from pipelines.core.graph import Node, Step
 from pipelines.core.naming import Names
 from pipelines.dagster_internals.definitions import USUAL_EXECUTORS, is_standard
@@ -55,8 +55,10 @@ def build_sensors(live: LiveWorkspace) -> list[SensorDefinition]:
 def _plain_errors() -> Iterator[None]:
     try:
         yield
-    except PipelinesError as error:
-        raise Failure(str(error)) from None
+    except Exception as error:
+        if isinstance(shown := redacted(error), PipelinesError):
+            raise Failure(str(shown)) from None
+        raise
 
 
 def _reporting_interval(workspace: Workspace) -> int:

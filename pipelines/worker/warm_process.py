@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from pipelines.core.errors import PipelinesError
 from pipelines.core.graph import PYTHON, Graph, Step
 from pipelines.core.report import Listener
 from pipelines.core.requests import Request
+from pipelines.core.secrets import RedactedStream
 from pipelines.dagster_internals.definitions import IMPLICIT_ASSET_JOB_NAME
 from pipelines.dagster_internals.runs import create_run, end_run, execute_run, planned_work
 from pipelines.dagster_internals.sensors import SENSOR_NAME_TAG, InstigatorState, origin_of, record_tick
@@ -70,6 +72,7 @@ def serve(pipe: Connection, config_file: Path, env: str | None) -> None:
     """Sends None when warm, then an Outcome for each Task, until the pipe closes."""
     os.setsid()  # Ctrl-C in the terminal is for the supervisor, which stops its runs in order
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # it cancels a run, and between runs there is none
+    sys.stdout, sys.stderr = RedactedStream(sys.stdout), RedactedStream(sys.stderr)
     live = LiveWorkspace(Workspace.load(config_file, env))
     with open_instance(live.loaded.config) as instance, suppress(EOFError, BrokenPipeError):
         runner = _Runner(instance, live)

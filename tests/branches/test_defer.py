@@ -16,6 +16,8 @@ from tests.support.shop import command, open_shop, total
 LARGE = "select id, amount from {{ ref('orders') }} where amount > "
 TABLE = "{{ config(materialized='table') }} "
 MATERIALIZED = "{{ config(materialized='materialized_view') }} "
+SNAPSHOT = """{%% snapshot history %%} {{ config(unique_key='id', strategy='check', check_cols='all') }}
+select %d as id {%% endsnapshot %%}"""
 
 
 def in_production(project):
@@ -159,6 +161,8 @@ def test_on_postgres_nothing_of_a_branchs_is_bound_to_production(project, postgr
             "dbt/models/orders.sql": orders + "*, 'x'::varchar(5) as code from {{ source('raw', 'orders') }}",
             "dbt/models/rates.sql": TABLE + "select 2 as rate",
             "dbt/models/log.sql": log % 1,
+            "dbt/snapshots/history.sql": SNAPSHOT % 1,
+            "sqlx/definitions/journal.sqlx": "config { type: 'incremental' } SELECT 1 AS id",
         }
     )
     deferring(shop, monkeypatch)
@@ -171,6 +175,9 @@ def test_on_postgres_nothing_of_a_branchs_is_bound_to_production(project, postgr
             "dbt/models/lines.sql": TABLE + f'{{{{ config(post_hook="{key}") }}}} select 1::bigint id',
             "dbt/tests/kept.sql": "{{ config(store_failures_as='view') }} table {{ ref('orders') }} limit 0",
             "dbt/models/log.sql": log % 2,
+            "dbt/snapshots/history.sql": SNAPSHOT % 2,
+            "sqlx/definitions/journal.sqlx": "config { type: 'incremental' } SELECT 2 AS id",
+            "sqlx/definitions/ids.sqlx": "config { type: 'view' } SELECT id FROM `sales.orders`",
         }
     )
     assert {"large_orders", "stored", "rates", "lines", "kept", "log"} <= set(synced(shop))
@@ -179,6 +186,8 @@ def test_on_postgres_nothing_of_a_branchs_is_bound_to_production(project, postgr
     assert engine.kind(Relation("feat_sales", "large_orders")) == "view"
     assert engine.columns(Relation("feat_sales", "large_orders"))["code"] == "character varying(5)"
     assert total(shop, "feat_reports") == 60
+    for table in ("feat_sales.log", "feat_sales.history", "feat_reports.journal"):
+        assert shop.sql("db", f"SELECT id FROM {table} ORDER BY 1") == [{"id": 1}, {"id": 2}]
     shop.sql("db", "INSERT INTO feat_sales.log (id) VALUES (7)")
     assert shop.sql("db", "SELECT n FROM feat_sales.log WHERE id = 7") == [{"n": 2}]
     assert shop.sql("db", "SELECT last_value FROM sales.log_n_seq") == [{"last_value": 1}]

@@ -22,10 +22,10 @@ def eventually(condition, seconds=180):
 
 
 class DevServer:
-    def __init__(self, root):
+    def __init__(self, root, *options):
         self.port = free_port()
         self.log = root / "dev.log"
-        command = [sys.executable, "-m", "pipelines", "dev", "--port", str(self.port)]
+        command = [sys.executable, "-m", "pipelines", "dev", "--port", str(self.port), *options]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(command, cwd=root, stdout=log, stderr=log)
 

@@ -60,5 +60,5 @@ def total(project, schema="reports"):
 
 def command(project, *arguments):
     """Runs a command in this process, and lets its errors through."""
-    variables = {"PIPELINES_CONFIG": str(project.root), "PIPELINES_ENV": project.env, "PIPELINES_DEFER": None}
+    variables = {"PIPELINES_CONFIG": str(project.root), "PIPELINES_ENV": project.env}
     return CliRunner().invoke(cli, arguments, env=variables, catch_exceptions=False)

@@ -11,6 +11,7 @@ from typing import Any
 from pipelines.core.config import Config
 from pipelines.core.errors import UsageError
 from pipelines.core.fingerprints import fingerprint
+from pipelines.core.secrets import has_secret
 from pipelines.files import source_files, write_atomically
 from pipelines.tools.dataform.settings import LEGACY_SETTINGS, WORKFLOW_SETTINGS, folders_on_engine
 
@@ -30,8 +31,9 @@ class Compilation:
         ]
         connection = config.engines[project.engine]
         translated = connection.capabilities.dialect != "bigquery"
+        variables = {key: _as_text(value) for key, value in project.vars.items()}
         overrides = {
-            "vars": {key: _as_text(value) for key, value in project.vars.items()},
+            "vars": variables,
             "defaultDatabase": None if translated else connection.default_database,
         }
         cache = config.cache_dir / "dataform" / f"{name}.{fingerprint(config.env)}.json"
@@ -49,7 +51,8 @@ class Compilation:
             from pipelines.tools.dataform.compiler import compile_project
 
             entry = {**compile_project(name, project, list(files), overrides), "digest": digest}
-            if self._files_unchanged():
+            # The project's JavaScript may have put a secret var into the graph in any form.
+            if self._files_unchanged() and not has_secret(variables.values()):
                 with suppress(OSError):  # a read-only image compiles each time
                     write_atomically(cache, json.dumps(entry).encode())
         self._entry = entry

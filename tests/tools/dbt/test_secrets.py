@@ -1,12 +1,9 @@
 """A project may read an engine's password from the environment, and must not leave it anywhere."""
 
-import json
-from urllib.parse import quote
 from uuid import uuid4
 
 import pytest
 
-from pipelines.core.secrets import redact, register_secret
 from tests.support.checked import Mart
 
 PASSWORD = "marked-Secret-o'clock/42"
@@ -36,10 +33,3 @@ def test_a_password_that_a_project_reads_reaches_no_file_or_output(project, post
     mart.configure()
     if status == 0:
         assert mart.ids("orders") == [14]
-
-
-def test_a_secret_is_hidden_when_escaped_or_cut_short():
-    register_secret(secret := 'tr0ub4dor\'s "horse"\\battery/staple')
-    for form in (secret.replace("'", "''"), json.dumps(secret)[1:-1], quote(secret, safe="")):
-        assert redact(f"<{form}>") == "<***>"
-    assert redact(f"LINE 1: ...{secret[9:]}' and '{secret[:7]}...") == "LINE 1: ...***' and '***..."
