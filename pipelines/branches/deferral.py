@@ -104,8 +104,10 @@ def _absent(workspace: WorkspaceView, keys: Iterable[str]) -> set[str]:
 def _binds_to_inputs(workspace: WorkspaceView, step: Step) -> bool:
     """Whether production could not replace a table while this asset of the branch's was reading it."""
     capabilities = workspace.config.engines[step.engine].capabilities
-    if not (isinstance(step, Node) and capabilities.bound_views):
+    if not isinstance(step, Node):
         return False
+    if step.has_foreign_keys and capabilities.transactions:  # the other engines enforce none
+        return True
     if step.kind == "view":
-        return not capabilities.unbinds_views
-    return step.refresh is Refresh.LIVE or step.kind == "materialized_view"
+        return capabilities.bound_views and not capabilities.unbinds_views
+    return capabilities.bound_views and (step.refresh is Refresh.LIVE or step.kind == "materialized_view")

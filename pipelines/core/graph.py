@@ -98,6 +98,7 @@ class Node(Definition):
     has_table: bool = True  # False for operations without output, notebooks and sinks
     self_changing: bool = False  # we build it, but rows also arrive from outside
     fixes_columns: bool = False  # a view that keeps the columns that its `*` meant when it was built
+    has_foreign_keys: bool = False  # its contract or its hooks give it some
     in_batches: bool = False  # even a full refresh commits in parts, so a failed one leaves some rows
     publish: str | None = None  # "checked" or "always", if the model itself says
     checked: bool = False  # a rebuild becomes visible only once its checks have passed

@@ -154,12 +154,14 @@ def test_each_edit_of_an_incremental_starts_from_productions_rows(
 
 
 def test_on_postgres_nothing_of_a_branchs_is_bound_to_production(project, postgres, monkeypatch):
-    orders = "{{ config(materialized='table', post_hook='alter table {{ this }} add unique (id)') }} select "
+    keyed = "{{ config(materialized='table', post_hook='alter table {{ this }} add unique (id)') }} "
     log = "{{ config(materialized='incremental') }} select %d as id, 1 as n"
     shop = open_shop(project, postgres).write(
         {
-            "dbt/models/orders.sql": orders + "*, 'x'::varchar(5) as code from {{ source('raw', 'orders') }}",
+            "dbt/models/orders.sql": TABLE
+            + "select *, 'x'::varchar(5) code from {{ source('raw', 'orders') }}",
             "dbt/models/rates.sql": TABLE + "select 2 as rate",
+            "dbt/models/items.sql": keyed + "select 1::bigint as id",
             "dbt/models/log.sql": log % 1,
             "dbt/snapshots/history.sql": SNAPSHOT % 1,
             "sqlx/definitions/journal.sqlx": "config { type: 'incremental' } SELECT 1 AS id",
@@ -167,7 +169,7 @@ def test_on_postgres_nothing_of_a_branchs_is_bound_to_production(project, postgr
     )
     deferring(shop, monkeypatch)
     shop.sql("db", "ALTER TABLE sales.log DROP n; ALTER TABLE sales.log ADD n serial")
-    key = "alter table {{ this }} add foreign key (id) references {{ ref('orders') }} (id)"
+    key = "alter table {{ this }} add foreign key (id) references {{ ref('items') }} (id)"
     shop.write(
         {
             "dbt/models/large_orders.sql": "select * from {{ ref('orders') }} where code not like 'o''%'",
@@ -180,7 +182,7 @@ def test_on_postgres_nothing_of_a_branchs_is_bound_to_production(project, postgr
             "sqlx/definitions/ids.sqlx": "config { type: 'view' } SELECT id FROM `sales.orders`",
         }
     )
-    assert {"large_orders", "stored", "rates", "lines", "kept", "log"} <= set(synced(shop))
+    assert {"large_orders", "stored", "rates", "lines", "items", "kept", "log"} <= set(synced(shop))
     assert shop.build("db/sales/large_orders").ok
     engine = shop.workspace.engine("db")
     assert engine.kind(Relation("feat_sales", "large_orders")) == "view"
@@ -194,7 +196,9 @@ def test_on_postgres_nothing_of_a_branchs_is_bound_to_production(project, postgr
 
     shop.sql("db", "UPDATE sales.orders SET amount = 1")
     assert shop.sql("db", "SELECT sum(amount) FROM feat_sales.large_orders") == [{"sum": 3}]
-    shop.sql("db", "DROP VIEW sales.large_orders; DROP TABLE sales.orders, sales.rates, sales.log")
+    shop.sql(
+        "db", "DROP VIEW sales.large_orders; DROP TABLE sales.orders, sales.rates, sales.items, sales.log"
+    )
 
 
 def test_on_risingwave_a_view_gets_inputs_of_its_own(project, tmp_path, monkeypatch):

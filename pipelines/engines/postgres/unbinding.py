@@ -11,19 +11,15 @@ from pipelines.core.graph import Relation
 from pipelines.core.naming import Names
 from pipelines.engines.postgres.dependants import definition_of
 
-# The views and foreign keys in some schemas that this transaction may have made, with each table outside
-# those schemas that they are bound to.
+# The views in some schemas that this transaction may have made, with each table elsewhere that they read.
 _BOUND = """
-WITH made (reader, target, key) AS (
-  SELECT ev_class, refobjid, NULL::name FROM pg_rewrite r JOIN pg_depend
-    ON (classid, objid, refclassid) = ('pg_rewrite'::regclass, r.oid, 'pg_class'::regclass)
-  WHERE age(r.xmin) <= 0 AND rulename = '_RETURN'
-  UNION SELECT conrelid, confrelid, conname FROM pg_constraint
-  WHERE age(xmin) <= 0 AND contype = 'f' AND conparentid = 0)
-SELECT n.nspname, c.relname, c.relkind, key, tn.nspname AS target_schema, t.relname AS target
-FROM made JOIN pg_class c ON c.oid = reader JOIN pg_namespace n ON n.oid = c.relnamespace
-JOIN pg_class t ON t.oid = target JOIN pg_namespace tn ON tn.oid = t.relnamespace
-WHERE n.nspname = ANY(%(schemas)s::name[]) AND tn.nspname <> ALL(%(schemas)s::name[])
+SELECT DISTINCT n.nspname, c.relname, c.relkind, tn.nspname AS target_schema, t.relname AS target
+FROM pg_rewrite r
+JOIN pg_depend ON (classid, objid, refclassid) = ('pg_rewrite'::regclass, r.oid, 'pg_class'::regclass)
+JOIN pg_class c ON c.oid = ev_class JOIN pg_namespace n ON n.oid = c.relnamespace
+JOIN pg_class t ON t.oid = refobjid JOIN pg_namespace tn ON tn.oid = t.relnamespace
+WHERE age(r.xmin) <= 0 AND rulename = '_RETURN'
+  AND n.nspname = ANY(%(schemas)s::name[]) AND tn.nspname <> ALL(%(schemas)s::name[])
 """
 _COLUMNS = """
 SELECT string_agg(concat_ws(' ', quote_ident(attname), format_type(atttypid, atttypmod),
@@ -47,15 +43,12 @@ def unbind_from_production(engine: Engine, names: Names) -> None:
         )
         if target not in production:
             continue
-        if row["key"]:  # the rows have been checked against it by now
-            engine.execute(f"ALTER TABLE {engine.render(reader)} DROP CONSTRAINT {engine.quote(row['key'])}")
-        elif row["relkind"] == "v":
-            views.add(reader)
-        else:
+        if row["relkind"] != "v":
             raise PipelinesError(
                 f"The materialized view {reader} reads production's {target}, and would keep production "
                 "from replacing it. Make it a model that reads the table through ref()."
             )
+        views.add(reader)
     for view in views:
         _unbind(engine, view)
 

@@ -188,6 +188,7 @@ class ManifestReader:
             has_table=kind.has_table,
             self_changing=kind.self_changing,
             fixes_columns=rebuildable and self._hasher.lists_columns(unique_id),
+            has_foreign_keys=_has_foreign_keys(props),
             publish=_publish(config, self._file(props)),
             in_batches=kind.name == "incremental" and config.get("incremental_strategy") == "microbatch",
             sql=f"select * from {location}" if location else props.get("raw_code") or "",
@@ -317,6 +318,14 @@ def _unquoted(props: Props) -> tuple[str, ...]:
     written = props.get("relation_name") or ""
     is_quoted = {"schema": f'"{props["schema"]}".' in written, "name": written.endswith('"')}
     return tuple(part for part in is_quoted if written and not is_quoted[part])
+
+
+def _has_foreign_keys(props: Props) -> bool:
+    holders = (props, *props.get("columns", {}).values())
+    kinds = {constraint["type"] for holder in holders for constraint in holder.get("constraints") or ()}
+    is_enforced = (props["config"].get("contract") or {}).get("enforced")
+    in_hooks = any("references" in hook["sql"].lower() for hook in props["config"].get("post-hook") or ())
+    return in_hooks or bool(is_enforced and "foreign_key" in kinds)
 
 
 def _is_blank(props: Props) -> bool:
