@@ -27,7 +27,7 @@ _ALWAYS_REDEFINED = ("table", "view", "external", "function")
 def built_on(names: Names, engine: str) -> list[Node]:
     """The assets on an engine whose records alone say what they hold. A transfer is watched for edits."""
     nodes = (node for node in names.graph.nodes.values() if node.engine == engine and not node.external)
-    return [node for node in nodes if node.tool in ("dbt", "dataform")]
+    return [node for node in nodes if node.tool in ("dbt", "dataform") and node.key not in names.deferred]
 
 
 class OutsideBuilds:
@@ -63,6 +63,11 @@ class OutsideBuilds:
     def building(self, build: OutsideBuild) -> Iterator[Callable[[], None]]:
         """Surrounds the tool's build of an asset. Call what it yields if that succeeds."""
         node = self._names.graph.nodes[build.key]
+        if node.key in self._names.deferred:
+            raise UsageError(
+                f"{node.key} was not built, as this branch defers it to production. Leave it out of the "
+                "selection, or set PIPELINES_DEFER=false."
+            )
         observed = Observer(self._workspace, self._names).observe([node], self._signals)
         if problem := next(iter(observed.unreadable.values()), None):
             raise EngineError(problem)

@@ -12,6 +12,7 @@ from uuid import uuid4
 import pytest
 
 from pipelines.cli import cli
+from pipelines.sensors.run_requests import AUTOMATIC_TAG
 from tests.support import servers
 from tests.support.dev_server import DevServer, eventually
 from tests.support.forked import run_forked
@@ -85,6 +86,7 @@ MESSAGES = """query($id: ID!) {
     logsForRun(runId: $id) { ... on EventConnection { events { ... on MessageEvent { message } } } } }"""
 ASSETS = """{ assetNodes { description assetChecksOrError { ... on AssetChecks { checks { description } } }
     metadataEntries { ... on JsonMetadataEntry { jsonString } ... on MarkdownMetadataEntry { mdStr } } } }"""
+ARTIFACTS = ("--artifacts", "artifacts")
 VARS = ("--vars", f"{{api_key: key-{MARK}}}")
 
 
@@ -120,6 +122,7 @@ class Site(Project):
     def __init__(self, folder):
         super().__init__(folder / "team")
         self.folder, self.commands = folder, set()
+        self.leaks = {}  # each marked line or file, with the command after which it was first found
         (folder / "tmp").mkdir()
         self.variables = {**SECRETS, "TMPDIR": str(folder / "tmp"), "PIPELINES_BRANCH": "feat"}
         self.variables["GITHUB_STEP_SUMMARY"] = str(folder / "job.md")
@@ -131,9 +134,10 @@ class Site(Project):
     def run(self, *arguments, status=0, folder=None, **variables):
         found, output = run_forked(folder or self.root, *arguments, **self.variables | variables)
         self.commands.add(arguments[0])
-        assert [line for line in output.splitlines() if is_marked(line.encode())] == [], arguments
-        assert self.marked_files() == [], arguments
-        assert found == status, output
+        printed = [line for line in output.splitlines() if is_marked(line.encode())]
+        for leak in (*printed, *self.marked_files()):
+            self.leaks.setdefault(leak, arguments)
+        assert found == status, (self.leaks, output)
         return output
 
 
@@ -145,7 +149,8 @@ def site(tmp_path_factory):
         engine.execute(f"CREATE ROLE {role} LOGIN SUPERUSER PASSWORD {engine.literal(PASSWORD)}")
         engine.execute("CREATE SCHEMA raw; CREATE TABLE raw.orders AS SELECT 1 AS id")
         login = {**table, "user": role, "password": {"env": "SHOP_LOGIN"}}
-        yield made.write({**WORKING, "pipelines.toml": servers.engines_toml(db=login) + SETTINGS})
+        server = servers.engines_toml(db=login)
+        yield made.write({**WORKING, "pipelines.toml": server + SETTINGS, "server_only.toml": server})
         for schema in (schema for schema in engine.schemas() if schema.endswith("pipelines_state")):
             assert not is_marked(str(engine.records.read(schema)).encode())
         engine.close()
@@ -161,21 +166,24 @@ def test_the_search_finds_each_encoding(tmp_path):
 
 def test_no_command_prints_or_writes_a_secret(site, monkeypatch):
     site.run("prepare")
-    assert "***" in site.run("build", "--env", "prod", *VARS)
+    assert "***" in site.run("build", "--env", "prod", *VARS, *ARTIFACTS)
     assert "Uses ***" in site.run("compile", "models", "--json")
     assert "***" in site.run("compile", "reports", "--json")
     site.run("ls", "--json")
+    site.run("dbt", "docs", "generate", "--static", "--env", "prod", *VARS)
+    site.run("dbt", "show", "--select", "shown", "--env", "prod")
     site.run("containerize")
-    site.run("debug", "--deep")
+    site.run("debug", "--deep", "--config", "server_only.toml")
     site.run("debug", status=1, SHOP_LOGIN=f"wrong-{MARK}")
     assert "***" in site.run("sql", "db", f"SELECT '{SECRETS['SERVICE_TOKEN']}'::int", status=1)
 
     site.write(FAILING)
     site.run("plan", "--defer")
-    failures = site.run("sync", *VARS, status=1)
+    failures = site.run("sync", *VARS, *ARTIFACTS, status=1)
     assert all(name in failures for name in FAILING)
+    assert "***" in site.run("dbt", "build", "--debug", "--log-format-file", "json", *VARS, status=1)
     site.run("check", status=1)
-    site.run("ci", "--defer", status=1)
+    site.run("ci", "--defer", *ARTIFACTS, status=1)
     assert "***" in (site.root / ".pipelines/ci/summary.md").read_text()
     site.run("lineage", "db/sales/shown", "login")
     site.write({"dbt/models/shown.sql": WORKING["dbt/models/shown.sql"].replace("id,", "id + 1 as id,")})
@@ -186,7 +194,8 @@ def test_no_command_prints_or_writes_a_secret(site, monkeypatch):
         for name in (*SECRETS, "PIPELINES_BRANCH"):
             patch.setenv(name, site.variables[name])
         with DevServer(site.root, "--defer") as dev:
-            assert dev.outcome(eventually(dev.runs)[-1]["id"]) == "FAILURE"
+            automatic = eventually(lambda: [run for run in dev.runs() if AUTOMATIC_TAG in run["tags"]])
+            assert dev.outcome(automatic[-1]["id"]) == "FAILURE"
             assert dev.outcome(dev.materialize("db/reports/bad")) == "FAILURE"
             assert dev.outcome(deferred := dev.materialize("db/reports/report")) == "SUCCESS"
             assert "are read there" in str(dev.graphql(MESSAGES, id=deferred))
@@ -206,4 +215,5 @@ def test_no_command_prints_or_writes_a_secret(site, monkeypatch):
     profiles.write({"profiles.yml": f"shop: {{target: prod, outputs: {{prod: {target}}}}}"})
     site.run("init", folder=adopted.root, DBT_PROFILES_DIR=str(profiles.root))
     assert "password" in (adopted.root / "pipelines.toml").read_text()
+    assert site.leaks == {}
     assert site.commands == set(cli.list_commands(None)), "Add each new command to this test."

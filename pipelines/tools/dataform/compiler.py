@@ -14,6 +14,7 @@ from typing import Any
 
 from pipelines.core.config import ProjectConfig
 from pipelines.core.errors import UsageError
+from pipelines.core.secrets import redact
 from pipelines.tools.dataform.nodejs import node_command
 from pipelines.tools.dataform.packages import cache_folder, provide_packages
 from pipelines.tools.dataform.settings import WORKFLOW_SETTINGS, read_workflow_settings
@@ -46,7 +47,7 @@ def compile_project(
         "timeoutMs": min(max(1, round(project.compile_timeout * 1000)), 2**31),
     }
     result = _run_node(name, project, job)
-    sys.stderr.write(result["printed"])
+    sys.stderr.write(redact(result["printed"]))
     if "timedOutIn" in result:
         raise _too_slow(name, project, _real_path(folder, result["timedOutIn"]))
     if result["errors"]:
@@ -87,7 +88,11 @@ def _run_node(name: str, project: ProjectConfig, job: Mapping[str, Any]) -> dict
             raise UsageError(f"Node cannot be started: {error}. Install Node 20 or later.") from None
         if done.returncode or not output.is_file():
             out_of_memory = "out of memory" in done.stderr or "invalid size" in done.stderr
-            cause = "it ran out of memory. Look for an endless loop" if out_of_memory else done.stderr[:500]
+            cause = (
+                "it ran out of memory. Look for an endless loop"
+                if out_of_memory
+                else redact(done.stderr)[:500]
+            )
             raise UsageError(f"{project.path}: Node stopped while compiling this project: {cause}")
         return json.loads(output.read_bytes())
 

@@ -31,7 +31,7 @@ from dbt_common.events.functions import env_scrubber
 from dbt_common.exceptions import DbtBaseException, DbtRuntimeError
 
 from pipelines.core.errors import PipelinesError, UsageError
-from pipelines.core.secrets import redact
+from pipelines.core.secrets import RedactedStream, redact
 from pipelines.sql.guard import Guard
 from pipelines.tools.dbt.backend import backend_for
 from pipelines.tools.dbt.internals.guarding import guard_adapter
@@ -167,22 +167,9 @@ class DbtCommand:
         )
 
 
-class _Redacting:
-    """A text stream that shows no secret."""
-
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def write(self, text: str) -> int:
-        return self._stream.write(redact(text))
-
-
 @contextmanager
 def _redacted_output() -> Iterator[None]:
-    output: Any = _Redacting(sys.stdout)
-    errors: Any = _Redacting(sys.stderr)
+    output: Any = RedactedStream(sys.stdout)
+    errors: Any = RedactedStream(sys.stderr)
     with redirect_stdout(output), redirect_stderr(errors):
         yield
