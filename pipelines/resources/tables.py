@@ -54,7 +54,6 @@ class Tables(TreatAsResourceParam):
         text = with_physical_names(sql, engine, names)
         if not names.schemas:
             return engine, text
-        # As for `pipelines sql`: a database that only this machine has may be written, but for its models.
-        return Guard(
-            engine, names, Leeway.NONE if engine.capabilities.shared else Leeway.ALL_BUT_MODELS
-        ), text
+        # In a database that only this machine has, an asset may keep tables in schemas of its own.
+        leeway = Leeway.NONE if engine.capabilities.shared else Leeway.OUTSIDE_THE_GRAPH
+        return Guard(engine, names, leeway), text

@@ -166,6 +166,9 @@ class QueryGrammar:
     def _change_rows(self, depth: int) -> None:
         self.reader.accept("ONLY")
         self.target()
+        self._rest_of_a_change(depth)
+
+    def _rest_of_a_change(self, depth: int) -> None:
         self.found.changes_rows = True
         self.query(depth)
 
@@ -188,8 +191,7 @@ class QueryGrammar:
     def _truncate(self, depth: int) -> None:
         self.reader.accept("TABLE")
         self.targets()
-        self.found.changes_rows = True
-        self.query(depth)
+        self._rest_of_a_change(depth)
 
     def _copy(self, depth: int) -> None:
         reader, table = self.reader, None

@@ -13,7 +13,7 @@ class Leeway(Enum):
     """What may be written besides the branch's own schemas and what `branch_may_write` lists."""
 
     NONE = auto()
-    OUTSIDE_THE_GRAPH = auto()  # any schema that holds none of the graph's models or sources
+    OUTSIDE_THE_GRAPH = auto()  # any schema of the default database with no model or source in it
     ALL_BUT_MODELS = auto()  # sources too: all but the tables that production builds, and its state
     ANYTHING = auto()  # as in production, where a guard only tells of writes
 
@@ -73,7 +73,10 @@ class Scope:
     def _is_in_leeway(self, relation: Relation) -> bool:
         place, name = self._place(relation), relation.name.lower()
         if self._leeway is Leeway.OUTSIDE_THE_GRAPH:
-            return place not in self._built_schemas and all(place != each for each, _ in self._tables)
+            is_attached = place[0] is not None  # it may be a server's
+            return not (
+                is_attached or place in self._built_schemas or any(place == p for p, _ in self._tables)
+            )
         if self._leeway is Leeway.ALL_BUT_MODELS:
             if not name or place == (None, STATE_SCHEMA):
                 return place not in self._built_schemas
@@ -86,7 +89,7 @@ class Scope:
 
     def _paths(self, relation: Relation) -> list[tuple[str, ...]]:
         database, written = self._place(relation)
-        prefixes = [(database,)] if database else [(), (self._default,)]
+        prefixes: list[tuple[str, ...]] = [(database,)] if database else [(), (self._default,)]
         return [
             (*prefix, schema) for prefix in prefixes for schema in (written, self._in_production(written))
         ]

@@ -152,6 +152,8 @@ def test_a_branch_and_ci_build_their_own_tables(team, git):
     assert tables.name(REPORT) != '"main"."report"'
     with pytest.raises(UsageError, match="Refused on a branch"):
         tables.execute("db", "drop schema main cascade")
+    with pytest.raises(UsageError, match='add "db/raw/orders" to branch_may_write'):
+        tables.execute("db", "delete from raw.orders")
 
     result = team.json("ci", "--changed-since", "main")
     assert result["built"] == [SCORES, REPORT, "total", "mail"]

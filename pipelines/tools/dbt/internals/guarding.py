@@ -69,6 +69,7 @@ def guard_method(adapter: Any, name: str, written: Written | None = None) -> Non
 
 @contextmanager
 def _as_dbt_error() -> Iterator[None]:
+    """dbt reports an error of any other type as a bug of its own."""
     try:
         yield
     except Refused as error:
