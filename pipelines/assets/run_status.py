@@ -12,6 +12,7 @@ from pipelines.dagster_internals.runs import tag_run
 from pipelines.dagster_internals.status import failed_before, who_started, withdraw_plans
 from pipelines.dagster_internals.steps import RunStep
 from pipelines.sensors.run_requests import AUTOMATIC_TAG, REASON_TAG, asset_key, check_key
+from pipelines.sensors.staleness import held_back
 
 STILL_FAILING_TAG = "pipelines/still_failing"
 
@@ -63,10 +64,7 @@ class RunStatus:
 
     def held_back(self) -> Iterator[AssetObservation]:
         """An event for each asset that was not built because something before it failed."""
-        for key, cause in self._waiting().items():
-            what = f"the check {cause} to pass" if cause in self._graph.checks else f"{cause} to be built"
-            text = f"Held back. It waits for {what}."
-            yield AssetObservation(key, text, {"status": "held back", "waits_for": cause})
+        return (held_back(self._graph, key, cause) for key, cause in self._waiting().items())
 
     def _waiting(self) -> dict[AssetKey, str]:
         graph, report = self._graph, self._report

@@ -1,90 +1,14 @@
 """One `pipelines dev`, used as a person would. The tests share it, and each leaves it in good order."""
 
-import shutil
 import time
 
 import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
-from pipelines.core.errors import EngineError
-from tests.support.dev_server import DevServer, eventually
-from tests.support.project import Project
-from tests.support.samples import ORDERS, SQLX_SETTINGS, STREAM, TABLE, column_tests, shop
-from tests.support.servers import unavailable
+from tests.support.dev_server import eventually
+from tests.worker.team import SENSOR, add, mart, settled, total
 
 pytestmark = pytest.mark.xdist_group("dev")
-
-CONFIG = """
-[engines.far]
-type = "duckdb"
-[engines.aside]
-type = "duckdb"
-[projects.reports]
-path = "reports"
-engine = "far"
-[projects.slow]
-path = "slow"
-engine = "aside"
-[transfers."far/landing/mart"]
-from = "db/main/mart"
-key = ["id"]
-"""
-SENSOR = "db_raw_orders"
-ASLEEP = """
-import os, pathlib, time
-
-def model(dbt, session):
-    pathlib.Path("../asleep.pid").write_text(str(os.getpid()))
-    time.sleep(600)
-    return session.sql("select 1 as n")
-"""
-
-
-def mart(factor):
-    new = "{% if is_incremental() %} where id not in (select id from {{ this }}) {% endif %}"
-    query = f"select id, amount * {factor} as amount from {ORDERS} {new}"
-    return "{{ config(materialized='incremental') }}" + query
-
-
-@pytest.fixture(scope="module")
-def team(tmp_path_factory):
-    files = {
-        "reports/workflow_settings.yaml": SQLX_SETTINGS,
-        "reports/definitions/mart.sqlx": 'config { type: "declaration", schema: "landing" }',
-        "reports/definitions/total.sqlx": 'config { type: "table" } select sum(amount) n from ${ref("mart")}',
-        "slow/dbt_project.yml": "name: slow\nprofile: unused\n",
-        "slow/models/endless.sql": TABLE + "select sum(hash(range)) as x from range(1000000000000)",
-        "slow/models/asleep.py": ASLEEP,
-    }
-    models = {"mart": mart(1), "s.yml": column_tests(mart=("amount", ["not_null"]))}
-    return shop(Project(tmp_path_factory.mktemp("team")), models, CONFIG + STREAM, **files)
-
-
-@pytest.fixture(scope="module")
-def dev(team):
-    with DevServer(team.root) as server:
-        eventually(lambda: total(team) == 30)
-        yield server
-        family = server.family()
-    assert server.process.returncode == 0
-    _, alive = psutil.wait_procs(family, timeout=10)
-    assert [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
-
-
-def total(team):
-    try:
-        return team.sql("far", "from reports.total")[0]["n"]
-    except EngineError:
-        return None
-
-
-def add(team, amount):
-    team.sql("db", f"insert into raw.orders select max(id) + 1, {amount} from raw.orders")
-
-
-def settled(dev):
-    return eventually(lambda: (runs := dev.runs())[0]["status"] in ("SUCCESS", "FAILURE") and runs)
 
 
 def test_new_rows_reach_the_last_table_in_a_run_of_the_sensor_that_can_be_re_executed(team, dev):
@@ -168,29 +92,3 @@ def test_a_process_whose_cancelled_model_will_not_stop_is_replaced(team, dev):
     before = total(team)
     add(team, 2)
     eventually(lambda: total(team) == before + 2)
-
-
-def test_the_browser_shows_the_lineage_and_a_failed_check(team, dev):
-    chromium = (
-        shutil.which("chromium") or shutil.which("google-chrome") or unavailable("Chromium is not installed.")
-    )
-    add(team, "null")
-    eventually(lambda: "The new version failed not_null_mart_amount" in dev.log.read_text())
-    dev.switch_sensor(SENSOR, on=False)  # so that a retry does not show the check as running
-    settled(dev)
-    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium, args=offline).new_page()
-        page.goto(
-            f"http://127.0.0.1:{dev.port}/assets/far/reports/total?view=lineage&lineageScope=upstream&lineageDepth=9"
-        )
-        for name in ("orders", "mart", "total"):
-            expect(page.get_by_text(name, exact=True).first).to_be_visible(timeout=120_000)
-        page.goto(f"http://127.0.0.1:{dev.port}/assets/db/main/mart?view=checks")
-        for text in ("not_null_mart_amount", "failing_rows", "sample", "readers have the earlier version"):
-            expect(page.get_by_text(text).first).to_be_visible(timeout=120_000)
-    team.sql("db", "delete from raw.orders where amount is null")
-    dev.switch_sensor(SENSOR, on=True)
-    before = total(team)
-    add(team, 3)
-    eventually(lambda: total(team) == before + 3)
