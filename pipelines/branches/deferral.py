@@ -87,7 +87,8 @@ def _differs(graph: Graph, step: Step, record: Record) -> bool:
         return True
     # The same code reads another table if a source was pointed elsewhere, or a parent was renamed.
     moved = record.source_code not in ("", graph.source_code(step))
-    return moved or (bool(record.inputs) and not record.inputs.keys() >= set(step.reads))
+    reads = step.declared if isinstance(step, Node) else step.reads
+    return moved or (bool(record.inputs) and not record.inputs.keys() >= set(reads))
 
 
 def _absent(workspace: WorkspaceView, keys: Iterable[str]) -> set[str]:
