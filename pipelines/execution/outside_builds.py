@@ -54,7 +54,7 @@ class OutsideBuilds:
         self._is_a_build = is_a_build
         self._records = StepRecords(workspace, names, claims)
         self._tables = {self._place(names.relation(node.key)): node for node in built_on(names, engine)}
-        self._signals: dict[str, str] = {}  # of the sources, as first read
+        self._seen = Observation(names.graph)  # the sources' signals, as first read
         self._under_way: set[Node] = set()
         self._changed: set[Node] = set()  # those that got a new version since the last build began
         self._lock = threading.Lock()
@@ -68,10 +68,11 @@ class OutsideBuilds:
                 f"{node.key} was not built, as this branch defers it to production. Leave it out of the "
                 "selection, or set PIPELINES_DEFER=false."
             )
-        observed = Observer(self._workspace, self._names).observe([node], self._signals)
+        observed = Observer(self._workspace, self._names).observe([node], self._seen)
         if problem := next(iter(observed.unreadable.values()), None):
             raise EngineError(problem)
-        self._signals.update(observed.signals)
+        self._seen.hints.update(observed.hints)
+        self._seen.signals.update(observed.signals)
         before, exists = observed.record(node), node.key not in observed.missing
         keeps_rows = exists and (node.kind == "snapshot" or (node.incremental and not build.full_refresh))
         self._refuse_lasting_harm(node, build, keeps_rows)
