@@ -9,11 +9,13 @@ from dataclasses import replace
 from pipelines.core.engine import Claim
 from pipelines.core.errors import EngineError, UsageError
 from pipelines.core.graph import Node, Relation
+from pipelines.core.implicit import InputLog
 from pipelines.core.naming import Names
 from pipelines.core.observation import Observation
 from pipelines.core.records import Record
 from pipelines.sql.statement import Statement
 from pipelines.sql.tokens import syntax_of, tokenize
+from pipelines.state.implicit import StepInputs
 from pipelines.state.observer import Observer
 from pipelines.state.records import StepRecords
 from pipelines.tools.dbt.outside_build import OutsideBuild
@@ -60,8 +62,8 @@ class OutsideBuilds:
         self._lock = threading.Lock()
 
     @contextmanager
-    def building(self, build: OutsideBuild) -> Iterator[Callable[[], None]]:
-        """Surrounds the tool's build of an asset. Call what it yields if that succeeds."""
+    def building(self, build: OutsideBuild) -> Iterator[tuple[InputLog, Callable[[], None]]]:
+        """Surrounds the tool's build of an asset. Yields a log for what it reads, and a call for success."""
         node = self._names.graph.nodes[build.key]
         if node.key in self._names.deferred:
             raise UsageError(
@@ -76,6 +78,8 @@ class OutsideBuilds:
         before, exists = observed.record(node), node.key not in observed.missing
         keeps_rows = exists and (node.kind == "snapshot" or (node.incremental and not build.full_refresh))
         self._refuse_lasting_harm(node, build, keeps_rows)
+        inputs = StepInputs(self._workspace, self._names, observed, node)
+        inputs.begin()
         mark = replace(before, version=before.version and _new_version())
         # An append that adds no real rows must not be made up for by running it again.
         if not (keeps_rows and node.appends and build.partial):
@@ -89,13 +93,13 @@ class OutsideBuilds:
 
         def succeeded() -> None:
             # An incremental that was made without its rows still lacks them after an ordinary run.
-            if not (build.partial or (keeps_rows and before.creating)) and self._is_as_coded(
-                node, observed, build
-            ):
+            is_whole = not (build.partial or (keeps_rows and before.creating))
+            if is_whole and self._is_as_coded(node, observed, build):
                 record = Record(
                     version=_new_version(),
                     code=node.code_hash,
                     inputs=observed.inputs(node),
+                    implicit=inputs.recorded,
                     first_code=before.first_code if keeps_rows else node.code_hash,
                     source_code=observed.graph.source_code(node),
                     detail=before.detail,
@@ -103,7 +107,7 @@ class OutsideBuilds:
                 self._records.write({node: record})
 
         try:
-            yield succeeded
+            yield inputs, succeeded
         finally:
             self._under_way.discard(node)
 

@@ -78,6 +78,20 @@ def test_a_whole_build_counts_and_any_other_write_does_not(project):
     assert "may only read" in dbt(project, "show", "--inline-direct", "delete from main.orders", status=2)
 
 
+def test_what_dbt_read_while_it_built_is_watched(project):
+    newest = "{{ run_query('select max(id) from raw.refunds')[0][0] or 0 if execute }}"
+    models = {
+        "inlined": "{{ config(materialized='ephemeral') }} select " + newest + " as id",
+        "rendered": TABLE + "from {{ ref('inlined') }}",
+        "by_hand": TABLE + "from {{ var('table', 'raw.extra') }}",
+    }
+    shop(project, models).sql("db", "create table raw.extra (id int)")
+    dbt(project, "run")
+    assert not project.sync().built
+    project.sql("db", "insert into raw.refunds values (7); insert into raw.extra values (8)")
+    assert names(project.sync().built) == ["by_hand", "rendered"]
+
+
 def test_a_build_without_its_rows_is_never_the_real_thing(project, monkeypatch):
     shop(project, MODELS)
     dbt(project, "run", "--empty")

@@ -41,6 +41,8 @@ def _sample(path: Path, delimiter: str) -> list[list[str]]:
 def _misreading(path: Path, delimiter: str) -> str | None:
     """Why the file's first line is not its header, with the remedy."""
     header, *rows = _sample(path, delimiter) or [[]]
+    if not header:
+        return "it is empty. Add a header, or delete the file."
     for other in _DELIMITERS if len(header) == 1 else ():
         if header[0].lower() == f"sep={other}":
             return f"its first line, {header[0]!r}, is not a header. Delete that line."

@@ -31,6 +31,7 @@ from dbt_common.events.functions import env_scrubber
 from dbt_common.exceptions import DbtBaseException, DbtRuntimeError
 
 from pipelines.core.errors import PipelinesError, UsageError
+from pipelines.core.implicit import InputList, InputLog
 from pipelines.core.secrets import RedactedStream, redact
 from pipelines.sql.guard import Guard
 from pipelines.tools.dbt.backend import backend_for
@@ -38,10 +39,12 @@ from pipelines.tools.dbt.internals.guarding import guard_adapter
 from pipelines.tools.dbt.internals.invocation import no_project, profile_of, without_colours
 from pipelines.tools.dbt.internals.patches import Globals, project_globals, swapped_in
 from pipelines.tools.dbt.internals.runner import NodeRunner
+from pipelines.tools.dbt.internals.tracing import PATCHES, tracing
 from pipelines.tools.dbt.outside_build import OutsideBuild
 from pipelines.tools.dbt.project import DbtProject
 from pipelines.tools.dbt.redaction import without_secrets
 from pipelines.tools.dbt.settings import DbtSettings
+from pipelines.tools.dbt.trace import Trace, TraceScope
 
 _stock_execute = BaseRunner.compile_and_execute
 _stock_register = FACTORY.register_adapter
@@ -55,7 +58,7 @@ class Loaded(NamedTuple):
     project: DbtProject
     runner: NodeRunner  # for its manifest
     guard: Guard
-    building: Callable[[OutsideBuild], AbstractContextManager[Callable[[], None]]]
+    building: Callable[[OutsideBuild], AbstractContextManager[tuple[InputLog, Callable[[], None]]]]
 
 
 class DbtCommand:
@@ -118,6 +121,8 @@ class DbtCommand:
 
     def _graph_patches(self, settings: DbtSettings, loaded: Loaded) -> Globals:
         overrides = backend_for(settings.connection.type).adapter_overrides
+        config, engine = loaded.guard.scope.names.config, loaded.guard.engine.name
+        scope = TraceScope(config, engine, loaded.project.definitions.code)
 
         def register(config: Any, *given: Any) -> None:
             _stock_register(config, *given)
@@ -127,13 +132,18 @@ class DbtCommand:
             guard_adapter(adapter, loaded.guard, overrides)
 
         def execute(runner: BaseRunner, *given: Any) -> Any:
-            key = loaded.project.keys.get(runner.node.unique_id)
+            unique_id = runner.node.unique_id
+            if runner.node.is_ephemeral_model:  # its readers take over what it has read
+                with tracing(Trace(scope, unique_id, InputList())):
+                    return _stock_execute(runner, *given)
+            key = loaded.project.keys.get(unique_id)
             builds = isinstance(runner, ModelRunner | FunctionRunner | CloneRunner)
             if not (key and builds) or isinstance(runner, MicrobatchBatchRunner):
                 return _stock_execute(runner, *given)
             try:
-                with loaded.building(self._describe(key, runner.node)) as succeeded:
-                    result = _stock_execute(runner, *given)
+                with loaded.building(self._describe(key, runner.node)) as (inputs, succeeded):
+                    with tracing(Trace(scope, unique_id, inputs)):
+                        result = _stock_execute(runner, *given)
                     if result.status == "success":
                         succeeded()
                     return result
@@ -142,6 +152,7 @@ class DbtCommand:
 
         return {
             **{at: copy(value) for at, value in overrides.patches.items()},
+            **PATCHES,
             (FACTORY, "register_adapter"): register,
             (BaseRunner, "compile_and_execute"): execute,
         }
