@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+from datetime import date, timedelta
 
 import pytest
 
@@ -107,6 +108,29 @@ def test_a_build_without_its_rows_is_never_the_real_thing(project, monkeypatch):
     assert "Add --full-refresh" in dbt(project, "run", "--sample", "3 days", status=1)
     assert names(project.sync().built) == ["orders", "total"]
     assert [count(project, name) for name in MODELS] == [2, 1, 2, 2]
+
+
+def test_a_window_or_a_sample_is_completed_and_history_is_kept(project):
+    begin = date.today() - timedelta(days=4)
+    files = {
+        "shop/models/days.sql": "{{ config(materialized='table', event_time='day') }} select * from "
+        f"(select '{begin}'::timestamp + to_days(n::int) as day, n from range(3) t(n))",
+        "shop/models/batched.sql": "{{ config(materialized='incremental', incremental_strategy='microbatch', "
+        f"event_time='day', batch_size='day', begin='{begin}') }}}} from {{{{ ref('days') }}}}",
+        "shop/snapshots/history.sql": "{% snapshot history %}{{ config(unique_key='id', strategy='check', "
+        "check_cols='all', hard_deletes='invalidate') }} select * from " + ORDERS + "{% endsnapshot %}",
+    }
+    shop(project, {}, **files)
+    dbt(
+        project, "build", "--event-time-start", f"{begin}", "--event-time-end", f"{begin + timedelta(days=1)}"
+    )
+    assert count(project, "batched") == 1
+    assert (names(project.sync().built), count(project, "batched")) == (["batched"], 3)
+    dbt(project, "run", "-s", "batched", "--full-refresh", "--sample", "1 day")
+    assert count(project, "batched") == 0
+    assert (names(project.sync().built), count(project, "batched")) == (["batched"], 3)
+    assert "as deleted" in dbt(project, "snapshot", "--empty", status=1)
+    assert count(project, "history where dbt_valid_to is null") == 2
 
 
 def test_commands_that_read_show_and_store_no_secret(project, monkeypatch):

@@ -156,6 +156,26 @@ def test_vars_last_for_one_command(team):
         command(team, "ls", "--vars", "{factor:2}")
 
 
+def test_a_teams_python_and_translated_keys_are_found(project):
+    python = """
+        import dagster as dg
+
+        @dg.asset(deps=[["sales", "mart"]], tags={"nightly": "", "tier": "gold"}, group_name="science")
+        def forecast(): ...
+
+        defs = dg.Definitions([forecast])
+    """
+    mart = "{{ config(meta={'dagster': {'asset_key': ['sales', 'mart']}}) }} from " + ORDERS
+    shop(project, {"revenue": mart}, **{"selected_defs.py": python})
+    config = project.root / "pipelines.toml"
+    config.write_text('definitions = "selected_defs"\n' + config.read_text())
+    for text in ("revenue+", "sales/mart+", "mart+", "1+forecast", 'key:"sales/mart"+'):
+        assert resolve_selection(project.workspace, [text]).keys == {"forecast", "db/main/revenue"}, text
+    for text in ("forecast", "tag:nightly", "tag:tier=gold", "group:science", "path:selected_defs.py"):
+        assert resolve_selection(project.workspace, [text]).keys == {"forecast"}, text
+    assert resolve_selection(project.workspace, ["revenue+"], ["forecast"]).keys == {"db/main/revenue"}
+
+
 def test_an_excluded_check_holds_nothing_back(project):
     models = {"a": TABLE + "from " + ORDERS, "b": TABLE + "from {{ ref('a') }}"}
     assert shop(project, {**models, "schema.yml": column_tests(a=("id", ["unique"]))}).sync().ok
