@@ -64,7 +64,9 @@ def _plain_errors() -> Iterator[None]:
 def _reporting_interval(workspace: Workspace) -> int:
     """Beside a worker, a tick only reports freshness. Each costs Dagster about a twentieth of a second."""
     executor = workspace.team and workspace.team.defs.executor
-    has_worker = os.environ.get(ALWAYS_WITH_WORKER) and (not executor or executor.name in USUAL_EXECUTORS)
+    has_worker = os.environ.get(ALWAYS_WITH_WORKER) and (
+        not executor or getattr(executor, "name", "") in USUAL_EXECUTORS
+    )
     return _SECONDS_PER_STREAM * len(workspace.config.streams) if has_worker else 0
 
 
