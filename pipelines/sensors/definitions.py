@@ -36,7 +36,7 @@ from pipelines.sensors.watch import Decision, StreamWatch, sensor_names
 from pipelines.workspace import LiveWorkspace, Workspace
 
 _STATUS_SECONDS = 10
-_SECONDS_PER_STREAM = 2
+_SECONDS_PER_STREAM = 4
 _OTHER_SOURCES_SECONDS = 60
 
 
@@ -62,12 +62,13 @@ def _plain_errors() -> Iterator[None]:
 
 
 def _reporting_interval(workspace: Workspace) -> int:
-    """Beside a worker, a tick only reports freshness. Each costs Dagster about a twentieth of a second."""
+    """Beside a worker, a tick only reports freshness. Each costs Dagster about a tenth of a second."""
     executor = workspace.team and workspace.team.defs.executor
     has_worker = os.environ.get(ALWAYS_WITH_WORKER) and (
         not executor or getattr(executor, "name", "") in USUAL_EXECUTORS
     )
-    return _SECONDS_PER_STREAM * len(workspace.config.streams) if has_worker else 0
+    others = len(workspace.config.streams) - 1
+    return _SECONDS_PER_STREAM * others if has_worker else 0
 
 
 def _report(reporter: FreshnessReporter, context: SensorEvaluationContext, workspace: Workspace) -> None:

@@ -20,6 +20,7 @@ from pipelines.execution.executor import names_for
 from pipelines.files import files_stamp
 from pipelines.sensors.heartbeat import BEAT_SECONDS, beat, live_worker, note_problem, offered_sensors
 from pipelines.sensors.in_flight import busy_steps
+from pipelines.sensors.pacing import Budget
 from pipelines.sensors.run_requests import REASON_TAG
 from pipelines.sensors.staleness import LOOK_SECONDS, PausedStreams
 from pipelines.sensors.watch import Decision, StreamWatch, sensor_names
@@ -58,6 +59,7 @@ class Supervisor:
         self._id = uuid.uuid4().hex[:12]
         self._pool = WarmPool(workspace.config, processes, self._finished)
         self._sensors: dict[str, InstigatorState] = {}  # those switched on, by stream
+        self._sensor_polls = Budget(share=0.003, most=0.02)
         self._triggers: dict[str, StreamTrigger] = {}
         self._lookouts: dict[str, Lookout] = {}  # by engine
         self._tasks: dict[str, tuple[Task, Future[Outcome | None]]] = {}  # by run id
@@ -122,9 +124,13 @@ class Supervisor:
             beat(self._instance, self._location, self._id)
             end_abandoned_runs(self._instance, self._location, self._id)
 
-    def _poll_instance(self) -> None:
-        """Learns which sensors are on, and which runs the launcher has handed over or cancelled."""
+    def _poll_sensors(self) -> None:
+        """Learns which are on. Dagster gives them all at once, so the more there are, the less often."""
+        if self._leading and self._sensor_polls.is_spent:
+            return
+        started = time.thread_time()
         running = running_sensors(self._instance, self._location) if self._leading else {}
+        self._sensor_polls.spend(time.thread_time() - started)
         names = sensor_names(self.live.loaded.config)
         offered = offered_sensors(self._instance, self._location, running.keys() & names.values())
         self._sensors = {key: running[name] for key, name in names.items() if name in offered}
@@ -135,6 +141,10 @@ class Supervisor:
             workspace, lookout = partial(self._workspace_for, key), self._lookouts[engine]
             self._triggers[key] = StreamTrigger(key, workspace, lookout, self._decide, self._run, self._say)
             self._triggers[key].start()
+
+    def _poll_instance(self) -> None:
+        """Learns which runs the launcher has handed over or cancelled."""
+        self._poll_sensors()
         known = set(self._tasks)  # from before the query, so a run that ends meanwhile is not taken twice
         statuses = [DagsterRunStatus.STARTING, DagsterRunStatus.CANCELING]
         for run in runs_with_status(self._instance, statuses):
