@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -45,6 +46,16 @@ def files_digest(folder: Path) -> str:
             digest.update(os.fsencode(path[len(str(folder)) :]))
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
+
+
+def line_with(file: Path, pattern: str) -> str:
+    """Words to add to an error, such as " (line 3)". Empty unless exactly one line matches."""
+    try:
+        lines = file.read_text(encoding="utf-8", errors="replace").split("\n")
+    except OSError:
+        return ""
+    found = [number for number, line in enumerate(lines, 1) if re.search(pattern, line)]
+    return f" (line {found[0]})" if len(found) == 1 else ""
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -202,20 +202,21 @@ def _clock_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefinitio
 
 def _freshness_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefinition:
     reporters, paused, looked_at = [FreshnessReporter(key) for key in keys], PausedStreams(), -math.inf
-    has_streams = bool(live.loaded.config.streams)
+    # Where there is always a worker, it looks at the streams, and frequent ticks would be wasted.
+    is_quick = bool(live.loaded.config.streams) and not os.environ.get(ALWAYS_WITH_WORKER)
 
     @sensor(
         name="source_freshness",
         description="Judges the sources that are not streams, and the streams whose sensors are off.",
-        minimum_interval_seconds=_STATUS_SECONDS if has_streams else _OTHER_SOURCES_SECONDS,
+        minimum_interval_seconds=_STATUS_SECONDS if is_quick else _OTHER_SOURCES_SECONDS,
         default_status=DefaultSensorStatus.RUNNING,
     )
     def source_freshness(context: SensorEvaluationContext) -> SkipReason:
         nonlocal looked_at
         problems, location = list[str](), location_of_sensor(context)
-        if has_streams and not live_worker(context.instance, location):
+        if not live_worker(context.instance, location):
             problems += paused.look(context.instance, location, live.loaded)
-        if not has_streams or time.monotonic() - looked_at >= _OTHER_SOURCES_SECONDS:
+        if not is_quick or time.monotonic() - looked_at >= _OTHER_SOURCES_SECONDS:
             looked_at = time.monotonic()
             for reporter in reporters:
                 try:

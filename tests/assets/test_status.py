@@ -1,12 +1,14 @@
 """What Dagster concludes from the events of runs and sensors, with no browser."""
 
 import dagster as dg
+import pytest
 from dagster._core.definitions.data_version import CachingStaleStatusResolver
 from dagster._core.loader import LoadingContextForTest
 
 from pipelines import load_definitions
+from pipelines.core.errors import UsageError
 from tests.sensors.test_sensors import Daemon
-from tests.support.samples import ORDERS, STREAM, TABLE, column_tests, shop
+from tests.support.samples import DUCKDB, ORDERS, SQLX_SETTINGS, STREAM, TABLE, column_tests, shop
 
 
 def key(name):
@@ -93,3 +95,23 @@ def test_a_full_refresh_is_made_or_else_refused_aloud_and_builds_carry_lineage(p
         "Id": [dg.TableColumnDep(orders, "id")],
         "twice": [dg.TableColumnDep(orders, "amount")],
     }
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("shop/models/bad.sql", "select 1\n\nfrom {{ ref('absent') }}"),
+        ("sqlx/definitions/bad.sqlx", 'select 1\n\nfrom ${ref("absent")}'),
+        ("sqlx/definitions/bad.sqlx", 'config {\n type: "table"\n tags: []\n}\nselect 1'),
+        ("sqlx/definitions/bad.sqlx", "select 1,\n\n${absent}"),
+    ],
+)
+def test_an_error_in_a_project_names_the_line(project, file, text):
+    config = DUCKDB + f'[projects.only]\npath = "{file[:4]}"\nengine = "db"'
+    settings = {
+        "shop/dbt_project.yml": "name: shop\nprofile: unused",
+        "sqlx/workflow_settings.yaml": SQLX_SETTINGS,
+    }
+    project.write({"pipelines.toml": config, file: text, **settings})
+    with pytest.raises(UsageError, match=r"bad\.sql.* \(line 3\)"):
+        load_definitions(project.root)

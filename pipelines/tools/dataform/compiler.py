@@ -15,12 +15,15 @@ from typing import Any
 from pipelines.core.config import ProjectConfig
 from pipelines.core.errors import UsageError
 from pipelines.core.secrets import redact
+from pipelines.files import line_with
 from pipelines.tools.dataform.nodejs import node_command
 from pipelines.tools.dataform.packages import cache_folder, provide_packages
 from pipelines.tools.dataform.settings import WORKFLOW_SETTINGS, read_workflow_settings
 
 _ROOT = "/dataform-project"  # what modules.js calls the project's folder
 _FRAME = re.compile(rf"{_ROOT}/(?!node_modules/|index\.js:1:1\b)(.+?):(\d+)")
+# What an error quotes of a SQLX file: the line with bad syntax, or a name that is unknown.
+_CULPRIT = re.compile(r'.+\.sqlx:\d+\n(.*\S.*)|ReferenceError: (\S+) is not|Error: Could not resolve "(.+)"')
 _HARMLESS_VARIABLES = ("TZ", "LANG", "LC_ALL", "PATH", "HOME", "LD_LIBRARY_PATH", "SYSTEMROOT")
 _START_SECONDS = 20
 _MOST_ERRORS = 10
@@ -118,4 +121,7 @@ def _describe(folder: Path, error: Mapping[str, str]) -> str:
         is_cause = not error.get("failedFile") or origin.suffix in (".js", ".sqlx")
         if is_cause and "not UTF-8" not in message:
             origin, line = folder / frame[1], f":{frame[2]}"
+    if origin.suffix == ".sqlx" and (culprit := _CULPRIT.match(error["stack"])):
+        text = re.escape(culprit[culprit.lastindex or 0].strip())
+        message += line_with(origin, rf"(?<!\w){text}(?!\w)")
     return f"{origin}{line}: {message}" + ("" if origin == blamed else f" (used by {blamed})")

@@ -44,6 +44,7 @@ from dbt_common.invocation import reset_invocation_id
 from pipelines.core.errors import UsageError
 from pipelines.core.footprint import Footprint
 from pipelines.core.turns import opened
+from pipelines.files import line_with
 from pipelines.tools.dbt.code_hashes import ParseInputs
 from pipelines.tools.dbt.internals import tracing
 from pipelines.tools.dbt.internals.patches import Globals, project_globals, swapped_in
@@ -51,6 +52,7 @@ from pipelines.tools.dbt.settings import DbtSettings
 
 # dbt keeps its flags and adapters in globals. With this footprint, no other project is active meanwhile.
 ALONE = Footprint(takes=frozenset(["dbt"]))
+_UNKNOWN_REFERENCE = re.compile(r"\((\S+)\) depends on a \w+ named '(?:[^'.]+\.)?([^']+)'")
 _LOGGED_BY_THE_PROJECT = ("JinjaLogInfo", "JinjaLogWarning", "PrintEvent")
 
 
@@ -125,6 +127,8 @@ def _project_errors(settings: DbtSettings, file: str = "") -> Iterator[None]:
             message = "its dbt packages are missing. Run `pipelines prepare`."
         elif isinstance(error, UnicodeDecodeError):
             message = "a YAML file is not UTF-8 text. Save it as UTF-8."
+        elif unknown := _UNKNOWN_REFERENCE.search(message):
+            message += line_with(settings.folder / unknown[1], rf"""['"]{re.escape(unknown[2])}['"]""")
         raise UsageError(f"{settings.folder / file}: {message}") from None
 
 
