@@ -27,6 +27,7 @@ from dagster._core.definitions.data_version import (
     DEFAULT_DATA_VERSION,
     get_input_data_version_tag,
 )
+from dagster._core.remote_origin import RemoteJobOrigin, RemoteRepositoryOrigin
 from dagster._core.storage.asset_check_execution_record import AssetCheckExecutionRecordStatus as Status
 from dagster._core.storage.event_log.schema import AssetCheckExecutionsTable, SqlEventLogStorageTable
 from dagster._core.storage.event_log.sql_event_log import SqlEventLogStorage
@@ -113,7 +114,16 @@ def who_started(run: DagsterRun) -> str | None:
     return next((text.format(run.tags[tag]) for tag, text in _STARTED_BY.items() if tag in run.tags), None)
 
 
-def record_failed_run(instance: DagsterInstance, name: str, tags: Mapping[str, str], why: str) -> None:
+def record_failed_run(
+    instance: DagsterInstance, origin: RemoteRepositoryOrigin, name: str, tags: Mapping[str, str], why: str
+) -> None:
     """Shows a problem among the runs, where run-failure sensors see it too."""
-    run = instance.add_run(DagsterRun(job_name=name, run_id=str(uuid.uuid4()), tags=dict(tags)))
+    run = instance.add_run(
+        DagsterRun(
+            job_name=name,
+            run_id=str(uuid.uuid4()),
+            tags=dict(tags),
+            remote_job_origin=RemoteJobOrigin(origin, name),
+        )
+    )
     instance.report_run_failed(run, why)

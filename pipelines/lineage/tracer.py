@@ -6,7 +6,7 @@ from functools import cache, partial
 from pipelines.core.cancellation import stop_if_cancelled
 from pipelines.core.config import Config
 from pipelines.core.errors import EngineError, PipelinesError
-from pipelines.core.graph import Graph, Node, Relation
+from pipelines.core.graph import PYTHON, Graph, Node, Relation
 from pipelines.core.lineage import OTHERS, ColumnId, Queries, TableLineage, Untraceable
 from pipelines.core.naming import Names
 from pipelines.core.workspace import WorkspaceView
@@ -44,7 +44,7 @@ class Tracer:
         config, graph = self._workspace.config, self._graph
         wanted, stored, new = graph.upstream(keys), stored_entries(config), {}
         for key, node in graph.nodes.items():
-            if key in wanted and not node.external and node.has_table:
+            if key in wanted and not node.external:
                 stop_if_cancelled()
                 if not (key in stored and self._holds(node, stored[key])):
                     new[key] = self._trace(node)
@@ -91,11 +91,13 @@ class Tracer:
                 [source] = node.deps
                 names_read[source] = names = self.column_names(source)
                 lineage = TableLineage({name: {ColumnId(source, name)} for name in names or [OTHERS]})
-            elif node.project:
+            elif node.tool == PYTHON or not node.project:
+                raise Untraceable("it is a Python asset")
+            elif not node.has_table:
+                raise Untraceable("it makes no table")
+            else:
                 queries = self._renderer(node.project).queries(node, built_columns)
                 lineage = self._trace_queries(node, queries, names_read)
-            else:
-                raise Untraceable("it is not built by a query")
         except (Untraceable, PipelinesError) as error:
             lineage = TableLineage(untraced={OTHERS: str(error)})
         nodes = self._graph.nodes

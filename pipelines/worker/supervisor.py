@@ -10,10 +10,11 @@ from functools import partial
 
 from dagster import DagsterInstance, DagsterRunStatus
 
+from pipelines.assets.instance import LOCATION_MODULE
 from pipelines.core.errors import PipelinesError
 from pipelines.core.graph import Step, split_key
 from pipelines.core.naming import Names
-from pipelines.dagster_internals.runs import ask_to_cancel, runs_with_status
+from pipelines.dagster_internals.runs import ask_to_cancel, module_origin, runs_with_status
 from pipelines.dagster_internals.sensors import InstigatorState, running_sensors
 from pipelines.dagster_internals.status import record_failed_run
 from pipelines.execution.executor import names_for
@@ -184,7 +185,8 @@ class Supervisor:
             note_problem(self._instance, self._location, problem)
             self._problem = problem
             if problem:
-                record_failed_run(self._instance, "load_projects", {REASON_TAG: problem}, problem)
+                origin = module_origin(LOCATION_MODULE, self._location)
+                record_failed_run(self._instance, origin, "load_projects", {REASON_TAG: problem}, problem)
 
     def _judge_paused_streams(self) -> None:
         if self._leading:  # a promise of freshness shows a stream that cannot be read as a failed check

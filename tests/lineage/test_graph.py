@@ -36,6 +36,7 @@ MODELS = {
     "disk.yml": "sources: [{name: disk, tables: [{name: lines, meta: {external_location: lines.csv}}]}]",
 }
 FILES = {
+    "reports/definitions/export.sqlx": 'config { type: "operations" } select 1 from ${ref("total")}',
     "shop/macros/doubled.sql": "{% macro doubled(c) %} 2 * {{ c }} {% endmacro %}",
     "shop/seeds/rates.csv": "rate\n2\n",
     "reports/workflow_settings.yaml": SQLX_SETTINGS,
@@ -84,6 +85,7 @@ def test_downstream_names_what_it_could_not_trace_and_runs_no_query_of_the_proje
     assert {gap.key: why for gap, why in found.gaps.items()} == {
         "db/main/asking": "its Jinja runs a query, so its SQL depends on the data",
         "db/main/scripted": "it is a Python model",
+        "far/reports/export": "it makes no table",
     }
     assert team.sql("db", "from duckdb_tables() where table_name = 'touched'") == []
     assert find(team, "db/raw/orders", "id", downstream=True)[1].conditions == ["db/main/mart"]
