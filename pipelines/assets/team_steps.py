@@ -1,7 +1,7 @@
 """Surrounds the Dagster steps of a team's own assets and checks, so that the planner knows of them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir
 
 from dagster import AssetCheckEvaluation, AssetCheckSeverity, DagsterEvent, Failure
 
@@ -28,14 +28,14 @@ def step_wrapper(loaded: Workspace, names: Names | None = None) -> StepWrapper:
         keys = step.outputs.values() or step.keys_fed()
         found = (graph.nodes.get(id_) or graph.checks.get(id_) for id_ in ids_of(graph, keys))
         own = [each for each in found if each and each.tool == PYTHON]
-        return _importable(loaded, _recorded(loaded, names, step, own, events) if own else events)
+        return _in_team_folder(loaded, _recorded(loaded, names, step, own, events) if own else events)
 
     return StepWrapper(wrap)
 
 
-def _importable(workspace: Workspace, events: Iterator[DagsterEvent]) -> Iterator[DagsterEvent]:
+def _in_team_folder(workspace: Workspace, events: Iterator[DagsterEvent]) -> Iterator[DagsterEvent]:
     assert workspace.team
-    with workspace.team.importable():
+    with workspace.team.importable(), chdir(workspace.config.root):
         yield from events
 
 

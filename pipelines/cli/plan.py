@@ -1,4 +1,5 @@
 import sys
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +10,7 @@ from pipelines.cli._output import format_rows, print_json, progress, stdout_to_s
 from pipelines.cli._runs import selected
 from pipelines.core.builder import RunContext
 from pipelines.core.errors import EngineError
-from pipelines.core.graph import Check, Node
+from pipelines.core.graph import Check, Node, Step
 from pipelines.core.observation import Cause, Observation, Reason
 from pipelines.core.planner import Planner
 from pipelines.core.requests import sync_request
@@ -34,7 +35,10 @@ def command(select: Wanted, as_json: bool) -> None:
         planner = Planner(run.names, request)
         observed = Observer(workspace, run.names).observe(planner.selected)
         steps = planner.plan(observed).steps
-        build = [_entry(run, observed, step, why) for step, why in steps.items() if isinstance(step, Node)]
+        gates = _failing_gates(observed, steps)
+        build = [
+            _entry(run, step, why, gates.get(step)) for step, why in steps.items() if isinstance(step, Node)
+        ]
     checks = [step for step in steps if isinstance(step, Check)]
     old = [key for key in sorted(request.assets) if observed.has_older_history(workspace.graph.nodes[key])]
     notes = [{"key": key, "note": _OLDER_HISTORY} for key in old]
@@ -61,13 +65,23 @@ def command(select: Wanted, as_json: bool) -> None:
     sys.exit(1 if errors else 0)
 
 
-def _entry(run: RunContext, observed: Observation, node: Node, reason: Reason) -> dict[str, Any]:
+def _failing_gates(observed: Observation, steps: Collection[Step]) -> dict[Step, Step]:
+    """For each step that comes after a failing check, the first such check."""
+    graph, found = observed.graph, dict[Step, Step]()
+    for step in graph.with_needs(steps):
+        failing = [found[need] for need in graph.needs[step] if need in found]
+        failing += [step] * (isinstance(step, Check) and bool(observed.record(step).failures))
+        if failing:
+            found[step] = graph.in_order(failing)[0]
+    return found
+
+
+def _entry(run: RunContext, node: Node, reason: Reason, failing: Step | None) -> dict[str, Any]:
     entry: dict[str, Any] = {"key": node.key, "reason": str(reason)}
-    before = observed.graph.with_needs([node])
     if node.key in run.names.cloned and reason.cause in _STARTS_OVER:
         entry["reason"] += "; it starts from a copy of production's table, if there is one"
-    if failing := [step for step in before if isinstance(step, Check) and observed.record(step).failures]:
-        entry["reason"] += f"; it is held back until {failing[0].id} passes"
+    if failing:
+        entry["reason"] += f"; it is held back until {failing.id} passes"
     if run.workspace.config.engines[node.engine].capabilities.billed:
         with suppress(EngineError):  # a query cannot be priced before its inputs exist
             if (estimate := StepGroup.of(node).builder(run).estimate_bytes(node)) is not None:

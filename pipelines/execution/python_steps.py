@@ -10,6 +10,7 @@ from pipelines.core.graph import Check, Node, Step
 from pipelines.core.naming import Names
 from pipelines.core.records import Record
 from pipelines.execution.claims import claimed
+from pipelines.state.estimates import Estimates
 from pipelines.state.observer import Observer
 from pipelines.state.records import StepRecords
 from pipelines.workspace import Workspace
@@ -35,6 +36,8 @@ class PythonSteps:
         self._run_id = run_id
         self._observer = Observer(workspace, names)
         self._observed = observed = self._observer.observe(steps)
+        if store:
+            Estimates(workspace, names).store_exact_looks(observed)
         # An asset of several ops began at the first of them, which noted the inputs as they were then.
         self._begun = {
             step: mark for step in steps if (mark := observed.record(step).write).get("run") == run_id

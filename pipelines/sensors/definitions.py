@@ -17,13 +17,14 @@ from dagster import (
     SensorDefinition,
     SensorEvaluationContext,
     SkipReason,
+    in_process_executor,
     sensor,
 )
 
 from pipelines.core.errors import EngineError, PipelinesError, UnreachableError, redacted
 from pipelines.core.graph import Node, Step
 from pipelines.core.naming import Names
-from pipelines.dagster_internals.definitions import USUAL_EXECUTORS, is_standard
+from pipelines.dagster_internals.definitions import is_standard
 from pipelines.dagster_internals.sensors import location_graph, location_of_sensor
 from pipelines.sensors.clock import clocked_assets, decide_by_clock
 from pipelines.sensors.freshness import FreshnessReporter
@@ -64,9 +65,7 @@ def _plain_errors() -> Iterator[None]:
 def _reporting_interval(workspace: Workspace) -> int:
     """Beside a worker, a tick only reports freshness. Each costs Dagster about a tenth of a second."""
     executor = workspace.team and workspace.team.defs.executor
-    has_worker = os.environ.get(ALWAYS_WITH_WORKER) and (
-        not executor or getattr(executor, "name", "") in USUAL_EXECUTORS
-    )
+    has_worker = os.environ.get(ALWAYS_WITH_WORKER) and (not executor or executor is in_process_executor)
     others = len(workspace.config.streams) - 1
     return _SECONDS_PER_STREAM * others if has_worker else 0
 

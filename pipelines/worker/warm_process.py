@@ -14,7 +14,7 @@ from pathlib import Path
 from dagster import DagsterInstance, DagsterRun, DagsterRunStatus, JobDefinition
 
 from pipelines.assets.instance import open_instance
-from pipelines.assets.jobs import has_python, invalid_definitions_as_usage_error, job_for
+from pipelines.assets.jobs import invalid_definitions_as_usage_error, job_for
 from pipelines.assets.run_report import RunReport
 from pipelines.core.builder import RunContext
 from pipelines.core.cancellation import has_abandoned_work
@@ -147,8 +147,7 @@ class _Runner:
             return Outcome("It was deleted before it started.")
         self._result = result = RunReport(workspace.graph)
         # Upkeep waits until the run's events are stored, so readers get to the new data first.
-        # A team's Python may open an engine by itself, so it must not be kept waiting for that.
-        with workspace.deferred_maintenance(() if has_python(steps) else workspace.config.engines):
+        with workspace.deferred_maintenance(workspace.config.engines):
             failure = execute_run(self._instance, job, run, partial(result.read, job))
             for execution in result.executions:
                 execution.stop()

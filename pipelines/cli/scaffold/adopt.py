@@ -22,7 +22,7 @@ from pipelines.workspace import CONFIG_NAME
 
 _MAX_DEPTH = 5
 _SKIPPED_FOLDERS = ("dbt_packages", "dbt_modules", "node_modules", "target", "logs", "venv", "site-packages")
-_EXAMPLE_PROJECTS = ("dbt_project", "dataform_project")
+_EXAMPLE_PROJECTS = ("dbt_project", "dataform_project", "python_project")
 _SAME_ENGINE_KEYS = ("type", "host", "port", "dbname", "project", "api_server", "path")
 _FOOTER = """
 # To rebuild whenever a table that something else writes has changed:
