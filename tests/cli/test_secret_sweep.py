@@ -12,7 +12,6 @@ from uuid import uuid4
 import pytest
 
 from pipelines.cli import cli
-from pipelines.sensors.run_requests import AUTOMATIC_TAG
 from tests.support import servers
 from tests.support.dev_server import DevServer, eventually
 from tests.support.forked import run_forked
@@ -194,8 +193,7 @@ def test_no_command_prints_or_writes_a_secret(site, monkeypatch):
         for name in (*SECRETS, "PIPELINES_BRANCH"):
             patch.setenv(name, site.variables[name])
         with DevServer(site.root, "--defer") as dev:
-            automatic = eventually(lambda: [run for run in dev.runs() if AUTOMATIC_TAG in run["tags"]])
-            assert dev.outcome(automatic[-1]["id"]) == "FAILURE"
+            eventually(lambda: "bad_cast failed" in dev.log.read_text())
             assert dev.outcome(dev.materialize("db/reports/bad")) == "FAILURE"
             assert dev.outcome(deferred := dev.materialize("db/reports/report")) == "SUCCESS"
             assert "are read there" in str(dev.graphql(MESSAGES, id=deferred))
