@@ -95,11 +95,14 @@ def _run(context: OpExecutionContext, graph: Graph, start: Start) -> Iterator[An
     if report.built:
         yield from view_updates(step.instance, step.location_graph)
     yield from step.release(lambda key: unsound.isdisjoint(ids_of(graph, [key])))
+    only_waits = not (report.failed or errors)
     if is_known:
         context.log.warning("\n".join(["This has failed an earlier run already.", *problems(report)]))
-    elif report.failed or errors or not skipped.issuperset(report.held.values()):
-        # Trying again cannot help what only waits for another step.
-        raise Failure("\n".join(problems(report)), allow_retries=bool(report.failed or errors))
+    elif only_waits and (is_automatic(step) or skipped.issuperset(report.held.values())):
+        if report.held:  # the step that they wait for has raised any alert that is due
+            context.log.warning("\n".join(problems(report)))
+    else:
+        raise Failure("\n".join(problems(report)), allow_retries=not only_waits)
 
 
 def _execute(context: OpExecutionContext, step: RunStep, relay: Relay) -> Generator[Any, None, Report]:

@@ -77,7 +77,7 @@ def run_request(workspace: Workspace, request: Request, names: Names | None = No
         if has_python(steps):
             progress.planned(steps)
         failure = execute_run(instance, runnable, run, on_event)
-    if result.is_cancelled or "Interrupt" in (failure or "").partition("\n")[0]:
+    if result.is_cancelled or "Interrupt" in (failure or "").partition(":")[0]:
         raise Cancelled
     if error := next((each.error for each in result.executions if each.error), None):
         raise error

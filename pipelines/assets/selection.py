@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from pipelines.config.variables import variable_that_sets
 from pipelines.core.errors import UsageError, suggest
-from pipelines.core.graph import Step
+from pipelines.core.graph import PYTHON, Step
 from pipelines.core.requests import Selection
 from pipelines.workspace import Workspace
 
@@ -164,4 +164,12 @@ class _Reader:
         """In dbt's syntax, a space stands between the terms of a union."""
         for text in map(str.strip, texts):
             is_one = not text or _DAGSTER_SYNTAX.search(text) or text.strip("+") in self._graph.nodes
-            yield from [text] if is_one else text.split()
+            for term in [text] if is_one else text.split():
+                yield from self._by_table(term)
+
+    def _by_table(self, term: str) -> list[str]:
+        """A term that has an asset's key in Dagster, with the key of each of its tables in place of that."""
+        graph, core = self._graph, re.sub(r"^\d*\+|\+\d*$", "", term)
+        keys = graph.by_dagster_key.get(tuple(core.split("/")), [])
+        is_own_name = "/" in core or any(graph.nodes[key].tool == PYTHON for key in keys)
+        return [term.replace(core, key) for key in keys] if keys and is_own_name else [term]

@@ -1,19 +1,29 @@
 """Surrounds the Dagster steps of a team's own assets and checks, so that the planner knows of them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, chdir
 
 from dagster import AssetCheckEvaluation, AssetCheckSeverity, DagsterEvent, Failure
 
+from pipelines.assets.run_status import STILL_FAILING_TAG, is_automatic
 from pipelines.assets.step_request import excluded_checks, ids_of, is_only_outdated
 from pipelines.core.errors import PipelinesError
 from pipelines.core.graph import PYTHON, Check, Node, Step
 from pipelines.core.naming import Names
 from pipelines.core.requests import Request
 from pipelines.dagster_internals.patches import StepWrapper
-from pipelines.dagster_internals.steps import RunStep, StepExecutionContext, declared_version, result_of
+from pipelines.dagster_internals.runs import tag_run
+from pipelines.dagster_internals.status import failed_before, withdraw_plans
+from pipelines.dagster_internals.steps import (
+    DagsterAssetCheckFailedError,
+    RunStep,
+    StepExecutionContext,
+    declared_version,
+    result_of,
+)
 from pipelines.execution.executor import names_for
-from pipelines.execution.python_steps import PythonSteps
+from pipelines.execution.python_steps import HELD_BACK, PythonSteps
+from pipelines.sensors.run_requests import check_key
 from pipelines.workspace import Workspace
 
 
@@ -53,19 +63,23 @@ def _recorded(
                 workspace, names, own, step.run.run_id, say_waiting, writable=writable
             )
             steps = stack.enter_context(claiming)
-            if obstacle := steps.obstacle(excluded_checks(step)):
+            obstacle = steps.obstacle(excluded_checks(step))
+            if obstacle and obstacle.startswith(HELD_BACK) and is_automatic(step):  # the check was the alert
+                yield from step.succeed_without_running(obstacle, with_outputs=False)
+                withdraw_plans(step.instance, step.run, set(step.outputs.values()))
+            elif obstacle:
                 raise Failure(obstacle, allow_retries=False)
-            if step.is_whole_asset and is_only_outdated(step) and steps.is_up_to_date():
-                yield from step.succeed_without_running("It is up to date.")
-                return
-            steps.begin()
-            yield from _until_the_end(workspace, step, events, steps.end)
+            elif step.is_whole_asset and is_only_outdated(step) and steps.is_up_to_date():
+                yield from step.succeed_without_running("It is up to date.", with_outputs=True)
+            else:
+                steps.begin()
+                yield from _until_the_end(workspace, step, events, steps)
         except PipelinesError as error:
             raise Failure(str(error)) from None
 
 
 def _until_the_end(
-    workspace: Workspace, step: RunStep, events: Iterator[DagsterEvent], end: Callable[..., None]
+    workspace: Workspace, step: RunStep, events: Iterator[DagsterEvent], steps: PythonSteps
 ) -> Iterator[DagsterEvent]:
     graph, built, errors = workspace.graph, dict[Node, str | None](), dict[Check, bool]()
     try:
@@ -80,8 +94,17 @@ def _until_the_end(
             elif (
                 event.is_step_success and step.outputs
             ):  # before Dagster starts the steps that read the records
-                end(built, errors, ok=True)
+                steps.end(built, errors, ok=True)
             yield event
-    except Exception:
-        end(built, errors, ok=False)
-        raise
+    except Exception as error:
+        steps.end(built, errors, ok=False)
+        failing = [check for check in errors if errors[check]]
+        is_known = all(
+            steps.was_failing(check) and failed_before(step.instance, step.run, check_key(graph, check.id))
+            for check in failing
+        )
+        if not (isinstance(error, DagsterAssetCheckFailedError) and is_automatic(step) and is_known):
+            raise
+        # One incident is one alert. The check's record goes on holding back what it guards.
+        tag_run(step.instance, step.run, STILL_FAILING_TAG, ", ".join(check.id for check in failing))
+        yield step.success()

@@ -54,7 +54,9 @@ def link(config: Config, fragments: Sequence[Fragment]) -> Graph:
 
 def declared_nodes(config: Config, fragments: Sequence[Fragment]) -> list[Node]:
     """Several may have one key, as when a project's source is another's model."""
-    return [*(node for fragment in fragments for node in fragment.nodes), *_configured_nodes(config)]
+    nodes = [*(node for fragment in fragments for node in fragment.nodes), *_configured_nodes(config)]
+    # The first declaration of a source counts, so one that says something to Dagster goes first.
+    return sorted(nodes, key=lambda node: not (node.external and (node.dagster_key or node.dagster_problem)))
 
 
 def _check_dagster_keys(nodes: Iterable[Node]) -> None:

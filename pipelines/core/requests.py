@@ -86,4 +86,6 @@ def drift_request(graph: Graph, keys: Collection[str]) -> Request:
 
 def check_request(graph: Graph, keys: Collection[str] | None = None) -> Request:
     kinds = (*_WITH_A_BUILD, CheckKind.FRESHNESS)
-    return Request(checks=_checks(graph, graph.nodes if keys is None else keys, kinds))
+    checks = graph.steps(_checks(graph, graph.nodes if keys is None else keys, kinds))
+    # A Python check that is a part of its asset's function cannot run without a build.
+    return Request(checks=frozenset(c.id for c in checks if graph.nodes.keys().isdisjoint(c.runs_with)))

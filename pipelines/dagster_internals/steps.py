@@ -22,6 +22,7 @@ from dagster import (
 from dagster._core.definitions.assets.definition.asset_spec import AssetExecutionType
 from dagster._core.definitions.assets.graph.asset_graph import AssetGraph
 from dagster._core.definitions.data_version import DATA_VERSION_IS_USER_PROVIDED_TAG, DATA_VERSION_TAG
+from dagster._core.errors import DagsterAssetCheckFailedError
 from dagster._core.execution.context.system import StepExecutionContext
 from dagster._core.execution.plan.execute_step import _get_output_asset_events
 from dagster._core.execution.plan.instance_concurrency_context import InstanceConcurrencyContext
@@ -33,7 +34,7 @@ from pipelines.core.graph import reachable
 from pipelines.dagster_internals.patches import OP_TAG
 from pipelines.dagster_internals.retries import RETRY_TAGS, events_of, events_of_retried_runs
 
-__all__ = ["StepExecutionContext"]
+__all__ = ["DagsterAssetCheckFailedError", "StepExecutionContext"]
 
 Key = AssetKey | AssetCheckKey
 _POOL_POLL_SECONDS = 0.2
@@ -208,12 +209,15 @@ class RunStep:
             if output.output_name in self.outputs and is_ready(self.outputs[output.output_name]):
                 yield self._output(output.output_name)
 
-    def succeed_without_running(self, why: str) -> Iterator[DagsterEvent]:
-        """Unlike a skip, this lets the later steps run."""
+    def succeed_without_running(self, why: str, *, with_outputs: bool) -> Iterator[DagsterEvent]:
+        """Without outputs, the later steps are skipped."""
         yield DagsterEvent.step_start_event(self._context)
         self._context.log.info(why)
-        yield from map(self._output, self.outputs)
-        yield DagsterEvent.step_success_event(self._context, StepSuccessData(duration_ms=0.0))
+        yield from map(self._output, self.outputs if with_outputs else ())
+        yield self.success()
+
+    def success(self) -> DagsterEvent:
+        return DagsterEvent.step_success_event(self._context, StepSuccessData(duration_ms=0.0))
 
     def _output(self, name: str) -> DagsterEvent:
         data = StepOutputData(StepOutputHandle(self.key, name), TypeCheckData(success=True, label=name))

@@ -78,6 +78,11 @@ class PythonSteps:
     def is_up_to_date(self) -> bool:
         return not any(map(self._observed.why_outdated, self._steps))
 
+    def was_failing(self, check: Check) -> bool:
+        """Whether its present code had failed before this run."""
+        record = self._observed.record(check)
+        return bool(record.failures) and record.failed_code == check.code_hash
+
     def begin(self) -> None:
         """Marks the assets as under way, so that they are out of date if the run dies."""
         nodes = [step for step in self._steps if isinstance(step, Node)]

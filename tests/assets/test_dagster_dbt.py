@@ -5,6 +5,7 @@ import pytest
 from dagster_dbt import DagsterDbtTranslator, DagsterDbtTranslatorSettings
 
 from pipelines import PipelinesComponent, load_definitions
+from pipelines.assets.selection import resolve_selection
 from pipelines.core.errors import UsageError
 from pipelines.resources import Tables
 from tests.support.samples import ORDERS, STREAM, TABLE, shop
@@ -71,6 +72,8 @@ def test_meta_and_translators_give_keys_and_the_state_outlives_them(project):
     assert mart.auto_materialize_policy == dg.AutoMaterializePolicy.eager()
     [reference] = mart.metadata["dagster/code_references"].code_references
     assert reference.file_path == str(project.root / "shop/models/mart.sql")
+
+    assert resolve_selection(project.workspace, ["sales/mart+"]).keys == {"db/main/mart", "db/main/plain"}
 
     translated = load_definitions(project.root, translator=Prefixing())
     assert specs(translated).keys() == {"acme/ingest/load", "acme/sales/mart", "acme/plain"}

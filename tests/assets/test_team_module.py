@@ -2,16 +2,23 @@
 
 import os
 import sys
+import uuid
 
 import dagster as dg
 import pytest
+from dagster._core.scheduler.instigation import InstigatorState, InstigatorStatus, InstigatorType
 
 from pipelines import load_definitions
+from pipelines.assets.instance import open_instance
 from pipelines.assets.launch import run_request
 from pipelines.core.errors import UsageError
 from pipelines.core.planner import Planner
 from pipelines.core.requests import build_request, steps_request, sync_request
+from pipelines.dagster_internals.runs import module_origin
+from pipelines.sensors.watch import StreamWatch
 from pipelines.state.observer import Observer
+from pipelines.worker.warm_process import Task, Trigger, _Runner
+from pipelines.workspace import LiveWorkspace
 from tests.support.samples import DBT, DUCKDB, ORDERS, STREAM, TABLE, shop
 
 SOURCES = "sources: [{name: raw, tables: [{name: orders}, {name: scores}]}]"
@@ -136,6 +143,33 @@ def test_assets_are_ordered_rebuilt_and_gated_like_models(team):
     keys = [dg.AssetKey(key.split("/")) for key in (SCORES, REPORT, "total", "mail")]
     assert job.execute_in_process(asset_selection=keys).success
     assert (calls(team), plan(team)) == (["scores", "mail=10"], {})
+
+
+def test_the_worker_runs_python_and_a_failing_check_is_one_alert(team):
+    sync(team)
+    live, origin = LiveWorkspace(team.workspace), module_origin("pipelines.location", "pipelines")
+    sensor = InstigatorState(
+        origin.get_instigator_origin("stream"), InstigatorType.SENSOR, InstigatorStatus.RUNNING
+    )
+    with open_instance(live.loaded.config) as instance:
+        runner = _Runner(instance, live)
+
+        def insert(amount):
+            team.sql("db", f"insert into raw.orders values (9, {amount})")
+            request = StreamWatch(live.current(), "db/raw/orders").decide(lambda *_: ()).request
+            task = Task(
+                str(uuid.uuid4()), Trigger(request, sensor, live.loaded.graph.hash, "worker", "New rows.")
+            )
+            outcome = runner.run(task)
+            return outcome.ok, instance.get_run_by_id(task.run_id).is_success, calls(team)
+
+        calls(team)
+        assert insert(5) == (True, True, ["scores", "mail=35"])
+        team.write(rules(2, "amount * 2"))  # with no restart
+        assert insert(5) == (True, True, ["scores", "mail=80"])
+        assert [insert(-1), insert(-1)] == [(False, False, []), (False, True, [])]
+    counts = [team.sql("db", f"select count(*) as n from {name}")[0]["n"] for name in ("apart", "audited")]
+    assert counts == [6, 4]
 
 
 def test_a_branch_and_ci_build_their_own_tables(team, git):

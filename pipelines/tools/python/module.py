@@ -50,7 +50,9 @@ class TeamModule:
     def relative(self, file: str | None) -> str | None:
         """The path from the folder of pipelines.toml, if `file` is one of the team's own."""
         path = Path(file or "/")
-        is_installed = "site-packages" in path.parts or path.is_relative_to(Path(__file__).parents[2])
+        # The folder may hold an environment, or this package's own checkout.
+        others = [Path(__file__).parents[2], *map(Path, (sys.prefix, sys.base_prefix))]
+        is_installed = any(path.is_relative_to(each) and self._root in each.parents for each in others)
         return (
             str(path.relative_to(self._root))
             if path.is_relative_to(self._root) and not is_installed
