@@ -23,7 +23,7 @@ from pipelines.core.graph import PYTHON
 from pipelines.core.naming import Names
 from pipelines.core.report import Listener, Report
 from pipelines.core.requests import Request, build_request
-from pipelines.execution.executor import check_request, execute
+from pipelines.execution.executor import execute, refuse_environment
 from pipelines.execution.progress import Progress
 from pipelines.workspace import Workspace
 
@@ -97,7 +97,7 @@ def command(
                 if defer:
                     deferral = deferral_for(workspace, differing_from_production(workspace))
                 request = build_request(graph).without(deferral.deferred)
-                check_request(workspace, replace(request, full_refresh=True))  # its schemas begin empty
+                refuse_environment(workspace, replace(request, full_refresh=True))  # its schemas begin empty
                 if request.ids:
                     made = True
                     names = interruptibly(

@@ -21,7 +21,7 @@ class LoadedProject(ABC):
     fragment: Fragment
     fails_fast = False  # once one of a run's steps has failed, it starts none of this project's
 
-    def check_request(self, request: Request) -> None:  # noqa: B027
+    def refuse_environment(self, request: Request) -> None:  # noqa: B027
         """Raises UsageError if the environment asks the tool for something that the request will not do."""
 
     @abstractmethod

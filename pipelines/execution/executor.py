@@ -35,14 +35,14 @@ def execute(
     return interruptibly(execution._run_phases, execution._cancellation)
 
 
-def check_request(workspace: Workspace, request: Request) -> None:
+def refuse_environment(workspace: Workspace, request: Request) -> None:
     for name in workspace.config.projects:
-        workspace.project(name).check_request(request)
+        workspace.project(name).refuse_environment(request)
 
 
 def names_for(workspace: Workspace, request: Request) -> tuple[Names, bool]:
     """The names to run with, and whether state may be written under them."""
-    check_request(workspace, request)
+    refuse_environment(workspace, request)
     try:
         return workspace.names(create=True), True
     except UsageError:

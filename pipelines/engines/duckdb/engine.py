@@ -25,7 +25,7 @@ from pipelines.engines.duckdb.settings import DuckDBSettings
 from pipelines.engines.duckdb.signals import DuckDBSignals
 
 if TYPE_CHECKING:
-    from pipelines.engines.duckdb.profile import Profile
+    from pipelines.engines.duckdb.internals.profile import Profile
 
 _MOST_NAMES_IN_A_FILTER = 100
 _MOST_NAMES_TO_LOOK_UP = 4  # one by one; for more, listing the catalog is quicker
@@ -98,7 +98,7 @@ class DuckDBEngine(Engine[DuckDBSettings]):
 
     @cached_property
     def profile(self) -> "Profile":
-        from pipelines.engines.duckdb.profile import Profile
+        from pipelines.engines.duckdb.internals.profile import Profile
 
         return Profile(self.name, self.settings)
 

@@ -115,7 +115,7 @@ class DbtProject(LoadedProject):
         self.fails_fast = self._parsed.fails_fast
         self.results: list[list[Any]] | None = None  # if set, it gets the results of each dbt invocation
 
-    def check_request(self, request: Request) -> None:
+    def refuse_environment(self, request: Request) -> None:
         refuse_variables(self.settings, request)
 
     def is_current(self) -> bool:

@@ -49,6 +49,7 @@ def test_blank_lines_and_mixed_line_ends_load_as_a_clean_file_does(project, tmp_
         ("Cities\n\nid,city\n1,Paris\n", ",", "'Cities', is not a header"),
         (",\nid,city\n1,Paris\n", ",", "is not a header"),
         ("id,city\n1,Par\udce9s\n", ",", "not UTF-8"),
+        ("", ",", "it is empty"),
     ],
 )
 def test_a_file_that_dbt_would_misread_is_refused(tmp_path, text, delimiter, cause):
@@ -61,7 +62,6 @@ def test_a_file_that_dbt_would_misread_is_refused(tmp_path, text, delimiter, cau
 @pytest.mark.parametrize(
     "text",
     [
-        "",
         "id,city\r\n1,Paris\r\n2,Oslo",
         "city\nParis\n\nOslo; Norway\n",  # the blank line is a NULL
         '"either|or"\nyes\n',
