@@ -23,7 +23,7 @@ class Found:
 
 def search(workspace: WorkspaceView, names: Names, key: str, column: str, *, downstream: bool) -> Found:
     graph = names.graph
-    if key not in graph.nodes and len(shown_as := graph.by_dagster_key.get(tuple(key.split("/")), ())) == 1:
+    if key not in graph.nodes and len(shown_as := graph.by_dagster_key.get(tuple(key.split("/")), [])) == 1:
         [key] = shown_as
     if key not in graph.nodes:
         raise UsageError(
