@@ -64,11 +64,12 @@ def test_a_table_behind_a_view_is_unsynced_only_while_the_data_differs(project, 
     assert said.asset_observation.description.startswith("Out of date, because db/main/stg changed.")
 
 
-def test_a_teams_asset_below_a_failure_waits_and_has_not_failed(project):
+def test_a_teams_asset_below_a_failure_waits_and_has_not_failed(project, tmp_path):
     shop(project, {"mart": TABLE + "select nothing from " + ORDERS})
     report = dg.asset(name="report", deps=[key("mart")])(lambda: None)
     job = dg.Definitions.merge(load_definitions(project.root), dg.Definitions([report]))
-    instance = dg.DagsterInstance.ephemeral()
+    stock = {"telemetry": {"enabled": False}}  # Dagster's own storage, with a file for each run
+    instance = dg.DagsterInstance.local_temp(str(tmp_path), stock)
     job.resolve_implicit_global_asset_job_def().execute_in_process(instance=instance, raise_on_error=False)
     assert [shown_as_failed(instance, each) for each in (key("mart"), report.key)] == [True, False]
     [said] = instance.fetch_observations(report.key, limit=9).records
