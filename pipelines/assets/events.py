@@ -35,15 +35,9 @@ _LONGEST_CELL = 500
 
 
 def built_event(
-    graph: Graph,
-    node: Node,
-    built: Built,
-    lineage: Mapping[str, Any],
-    tags: Mapping[str, str],
-    *,
-    selected: bool,
+    graph: Graph, node: Node, built: Built, tags: Mapping[str, str], *, selected: bool
 ) -> MaterializeResult | AssetMaterialization:
-    metadata: dict[str, Any] = {**built.metadata, **lineage, "seconds": round(built.seconds, 3)}
+    metadata: dict[str, Any] = {**built.metadata, "seconds": round(built.seconds, 3)}
     if "row_count" in metadata:
         metadata["dagster/row_count"] = metadata.pop("row_count")
     if built.columns:

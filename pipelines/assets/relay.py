@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -102,7 +103,8 @@ class Relay(Listener):
             if key in versions
         }
         lineage = lineage_metadata(execution.context.workspace.config, graph, node, built.columns)
-        yield built_event(self._graph, node, built, lineage, tags, selected=node.key in self._request.assets)
+        built = replace(built, metadata={**built.metadata, **lineage})
+        yield built_event(self._graph, node, built, tags, selected=node.key in self._request.assets)
         # The UI shows a result only beside the materialization that it came with.
         for check in graph.checks_on[node.key]:
             is_run_here = check in execution.plan.steps or check.id in execution.report.checks

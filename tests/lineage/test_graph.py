@@ -8,17 +8,9 @@ from pipelines.core.errors import UsageError
 from pipelines.lineage import query
 from pipelines.lineage.search import search
 from tests.support.project import Project
-from tests.support.samples import ORDERS, SQLX_SETTINGS, TABLE, shop
+from tests.support.samples import ORDERS, SQLX_SETTINGS, TABLE, place, shop
 
-CONFIG = """
-[engines.far]
-type = "duckdb"
-[projects.reports]
-path = "reports"
-engine = "far"
-[transfers."far/landing/mart"]
-from = "db/main/mart"
-"""
+CONFIG = place("reports", "far") + '[transfers."far/landing/mart"]\nfrom = "db/main/mart"\n'
 MODELS = {
     "inlined": "{{ config(materialized='ephemeral') }} select * from " + ORDERS,
     "stg": "select id, {{ doubled('amount') }} as cents from {{ ref('inlined') }}",

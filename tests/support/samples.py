@@ -67,3 +67,9 @@ def install_dataform_core(empty_folder):
     """Puts the compiler that SQLX_SETTINGS names in the cache, if no earlier test has."""
     version = yaml.safe_load(SQLX_SETTINGS)["dataformCoreVersion"]
     provide_packages("any", ProjectConfig(path=empty_folder, engine="db", core_version=version))
+
+
+def place(project, engine):
+    """TOML for a project in the folder of its name, on a DuckDB engine of its own."""
+    own_engine = f'[engines.{engine}]\ntype = "duckdb"\n'
+    return own_engine + f'[projects.{project}]\npath = "{project}"\nengine = "{engine}"\n'

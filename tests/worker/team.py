@@ -2,19 +2,11 @@
 
 from pipelines.core.errors import EngineError
 from tests.support.dev_server import eventually
-from tests.support.samples import ORDERS, TABLE, column_tests
+from tests.support.samples import ORDERS, TABLE, column_tests, place
 
-CONFIG = """
-[engines.far]
-type = "duckdb"
-[engines.aside]
-type = "duckdb"
-[projects.reports]
-path = "reports"
-engine = "far"
-[projects.slow]
-path = "slow"
-engine = "aside"
+CONFIG = f"""
+{place("reports", "far")}
+{place("slow", "aside")}
 [transfers."far/landing/mart"]
 from = "db/main/mart"
 key = ["id"]
@@ -52,12 +44,8 @@ def settled(dev):
 
 
 # A second stream with its own project, for what the browser shows.
-BOARD_CONFIG = """
-[engines.side]
-type = "duckdb"
-[projects.board]
-path = "board"
-engine = "side"
+BOARD_CONFIG = f"""
+{place("board", "side")}
 [streams."side/raw/events"]
 min_interval = "0s"
 stale_after = "1h"
