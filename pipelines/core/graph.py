@@ -179,6 +179,7 @@ class Check(Definition):
     reads: tuple[str, ...] = ()  # keys of the assets that must be built before it runs
     sql: str = ""  # as the project has it, for people to read
     warn_only: bool = False
+    writes: bool = False  # it keeps tables of its own, which a rejected build's rollback would take from it
     blocking: bool = False  # a failure holds back the assets that descend from every table it reads
 
     @cached_property
@@ -266,7 +267,7 @@ class Graph:
         found: dict[Node, list[Check]] = {}
         for check in self.in_order(self.checks.values()):
             can_judge = check.kind is CheckKind.DATA and not check.warn_only and check.tool != PYTHON
-            for key in check.reads if can_judge else ():
+            for key in check.reads if can_judge and not check.writes else ():
                 if self.nodes[key].checked and (key == check.asset or check.asset in self.upstream([key])):
                     found.setdefault(self.nodes[key], []).append(check)
         return found

@@ -81,6 +81,9 @@ class InputLog(Protocol):
     def discard(self, read: Input) -> None:
         """Takes back a table that the step itself writes."""
 
+    def __contains__(self, read: object) -> bool:
+        """False for one that was added and not kept, as when it is a dependency."""
+
 
 class InputList(dict[Input, None]):
     """An `InputLog` that only keeps a list."""

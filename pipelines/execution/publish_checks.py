@@ -8,6 +8,7 @@ from pipelines.core.builder import Builder, RunContext, Verdict
 from pipelines.core.cancellation import on_cancel, stop_if_cancelled
 from pipelines.core.errors import PipelinesError
 from pipelines.core.graph import Check, Node, Relation
+from pipelines.core.implicit import ABOUT_A_TABLE
 from pipelines.core.report import CheckResult
 from pipelines.execution.builders import StepGroup
 
@@ -66,6 +67,8 @@ class PublishChecks(ExitStack):
             result = run_check(
                 self._builders[StepGroup.of(check)], check, staged and {key or self._node.key: staged}
             )
+            if staged and not key and not result.is_error and self._read_old_version(result):
+                continue  # so it runs again after the publish
             self.results.append(result)
             failed += [check] * result.is_error
             if result.verdict.errored:  # the engine may have aborted the transaction
@@ -74,6 +77,12 @@ class PublishChecks(ExitStack):
             for group, builder in self._builders.items():
                 self._after_rollback.enter_context(builder.keeping_failures(self._checks_of(group)))
             raise Rejected(failed)
+
+    def _read_old_version(self, result: CheckResult) -> bool:
+        """A dbt test that finds its table by hand or in `graph` gets the published one."""
+        table = self._run.names.relation(self._node.key)
+        tables = (Relation(*read.subject) for read in result.verdict.inputs if read.kind in ABOUT_A_TABLE)
+        return result.check.tool == "dbt" and table in tables
 
     def restore_failures(self) -> None:
         """Call this once a rejected build has been rolled back."""

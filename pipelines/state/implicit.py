@@ -6,13 +6,15 @@ from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from glob import glob
+from weakref import WeakKeyDictionary
 from zoneinfo import ZoneInfo
 
 from pipelines.core.cancellation import stop_if_cancelled
 from pipelines.core.cycles import in_cycles
+from pipelines.core.engine import Engine
 from pipelines.core.errors import EngineError, UnreachableError
 from pipelines.core.fingerprints import fingerprint
-from pipelines.core.graph import Check, CheckKind, Node, Refresh, Relation, Step, asset_of
+from pipelines.core.graph import Check, CheckKind, Node, Refresh, Relation, Step, adds_again, asset_of
 from pipelines.core.implicit import ABOUT_A_TABLE, Input, InputKind, input_named
 from pipelines.core.naming import STATE_SCHEMA, Names
 from pipelines.core.observation import Observation
@@ -23,6 +25,8 @@ LOCAL_ZONE = "local"
 _MISSING = "missing"
 _UNREADABLE = "unreadable"
 _DEFAULT_CLOCK_SECONDS = 3600
+# For each large table that is named by hand: its hint at this process's last scan, and what that found.
+_scanned: WeakKeyDictionary[Engine, dict[Relation, tuple[str, str]]] = WeakKeyDictionary()
 
 
 class InputReader:
@@ -137,9 +141,23 @@ class InputReader:
             case InputKind.CATALOG:
                 with engine.reading_files(subject[0], self.workspace.config.folder_of(step.project)):
                     return self._listing(step, [tuple(row.values()) for row in engine.query(subject[0])])
-        if (step.engine, read) not in self._known:
-            self._known[step.engine, read] = self._ask_engine(step.engine, read)
-        return self._known[step.engine, read]
+            case InputKind.ROWS if self.observed.is_quick and not adds_again(step):
+                return self._rows_at_a_glance(step.engine, read)
+        return self._once(step.engine, read)
+
+    def _rows_at_a_glance(self, name: str, read: Input) -> str:
+        """Scans a large table again only when its hint has changed."""
+        engine, table = self.workspace.engine(name), Relation(*read.subject)
+        hint = engine.kind(table) == "table" and engine.signals.hints({table: None}).get(table)
+        scanned = _scanned.setdefault(engine, {})
+        if hint and scanned.get(table, ("", ""))[0] != hint.token:
+            scanned[table] = hint.token, self._ask_engine(name, read)
+        return scanned[table][1] if hint else self._once(name, read)
+
+    def _once(self, name: str, read: Input) -> str:
+        if (name, read) not in self._known:
+            self._known[name, read] = self._ask_engine(name, read)
+        return self._known[name, read]
 
     def _ask_engine(self, name: str, read: Input) -> str:
         stop_if_cancelled()
@@ -233,6 +251,9 @@ class StepInputs:
 
     def discard(self, read: Input) -> None:
         self.values.pop(read.name, None)
+
+    def __contains__(self, read: object) -> bool:
+        return isinstance(read, Input) and read.name in self.values
 
     def _kept(self, read: Input) -> Input | None:
         step, graph = self._step, self._graph

@@ -106,6 +106,11 @@ class Foresight:
             self._render(Trace(self.scope, unique_id, found))
         return tuple(read for read in found if _COMPUTED not in read.name)
 
+    def writes(self, unique_id: str) -> bool:
+        """Whether rendering a node may write a table, as Elementary's tests do."""
+        code = self._resources[unique_id].get("raw_code") or ""
+        return any(map(_may_write, (code, *self._hasher.macros_called_by(code))))
+
     def _created_by_hooks(self) -> dict[str, str]:
         """A definition's hash covers those of the others that it names."""
         definitions: dict[str, list[str]] = defaultdict(list)
@@ -151,6 +156,13 @@ class Foresight:
             hooks |= {node["raw_code"]} if node["resource_type"] == "operation" else set()
         texts = {text for hook in hooks for text in (hook, *self._hasher.macros_called_by(hook))}
         return frozenset(name.lower() for text in texts for name in _WRITES.findall(_name_as_sql(text)))
+
+
+@lru_cache(2048)
+def _may_write(template: str) -> bool:
+    return bool(
+        re.search(r"create_table_as\b|\bcreate\s+(\w+\s+){0,3}table\b|\binsert\s+into\b", template, re.I)
+    )
 
 
 def _name_as_sql(template: str) -> str:

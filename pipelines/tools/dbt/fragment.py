@@ -267,6 +267,7 @@ class ManifestReader:
             code_hash=self._hasher.hash(props["unique_id"]),
             production_hash=self._production_hash(props["unique_id"]),
             implicit=self._foresight.inputs(props["unique_id"]),
+            writes=self._foresight.writes(props["unique_id"]),
             docs=Docs(props.get("description") or "", tuple(tags)),
         )
 

@@ -43,7 +43,7 @@ class Trace:
         self._log = log
         self._seen: set[Input] = set()
         self._iterated: set[tuple[str, ...]] = set()
-        self._tables: set[Relation] = set()  # those whose rows are inputs
+        self._tables: set[Input] = set()
         self._written: set[Relation] = set()
         self._copies: list[set[Input]] = []
 
@@ -79,16 +79,20 @@ class Trace:
 
     def table(self, kind: InputKind, written: Relation, *, rendered: bool = True) -> None:
         table = self._physical(written)
+        name = table.name.lower()
+        if not table.schema or (self.own_table and table == self._physical(self.own_table)):
+            return
+        if self._is_written(table) or (kind is InputKind.ROWS and name in self.scope.code.written):
+            return
+        self.add(read := table_input(kind, table, rendered=rendered))
         if (
-            not table.schema
-            or table in self._written
-            or (self.own_table and table == self._physical(self.own_table))
-        ):
-            return
-        if kind is InputKind.ROWS and table.name.lower() in self.scope.code.written:
-            return
-        self._tables.update([table] * (kind is InputKind.ROWS))
-        self.add(table_input(kind, table, rendered=rendered))
+            read in self._log
+        ):  # most are dependencies, and a node with no others has its statements left unread
+            self._tables.add(read)
+
+    def _is_written(self, table: Relation) -> bool:
+        """A temporary table is created with no schema, and may be looked up with one."""
+        return table in self._written or Relation("", table.name) in self._written
 
     def schema(self, name: str, database: str | None) -> None:
         place = self._physical(Relation(name, "", database))
@@ -99,10 +103,10 @@ class Trace:
         if not (self.is_rendering or self._tables):
             return
         found = self._scan(sql)
-        for table in map(self._physical, found.written):
-            self._written.add(table)
-            for rendered in (False, True):
-                self._log.discard(table_input(InputKind.ROWS, table, rendered=rendered))
+        self._written.update(self._physical(table) if table.schema else table for table in found.written)
+        for read in self._tables if found.written else ():
+            if self._is_written(Relation(*read.subject)):
+                self._log.discard(read)
         if self.is_rendering:
             self.add_sql(found, rendered=True)
 

@@ -318,3 +318,32 @@ def test_each_run_starts_clean_and_its_closing_hook_gets_every_result(project):
     assert rows(project, "select distinct schemas, n, results from raw.runs") == [
         ("main", 3, "bad:error good:success held:skipped unique_good_id:pass ")
     ]
+
+
+def test_tests_that_keep_tables_or_name_their_model_by_hand_see_its_new_version(project, postgres):
+    remembering = """
+    {% test remembering(model) %}
+      {% if execute %}
+        {% set name = 'seen_' ~ invocation_id[:8] %}
+        {% do adapter.get_relation(target.database, 'raw', name) %}
+        {% do run_query('create table raw.' ~ name ~ ' as select * from ' ~ model) %}
+        select * from raw.{{ name }} where id = 2
+      {% endif %}
+    {% endtest %}
+    """
+    project.env = "prod"
+    project.write(
+        {
+            "pipelines.toml": engines_toml(db=postgres) + DBT,
+            "shop/dbt_project.yml": PROJECT,
+            "shop/macros/m.sql": remembering,
+            "shop/models/s.yml": SOURCES + "models: [{name: orders, data_tests: [remembering]}]",
+            "shop/models/orders.sql": TABLE + "select * from " + ORDERS,
+            "shop/tests/by_hand.sql": "-- {{ ref('orders') }}\nselect * from main.orders where id = 2",
+        }
+    ).sql("db", "create schema raw; create table raw.orders as select 1 as id")
+    synced(project)
+    project.sql("db", "update raw.orders set id = 2")
+    report = project.sync()
+    assert [result.is_error for result in report.checks.values()] == [True, True]
+    assert rows(project, "select * from main.orders") == [(2,)]

@@ -122,5 +122,8 @@ def test_sync_leaves_what_dbt_build_does(project, expected, is_warm):
             project._workspace = None
         assert project.sync().failed == {}
         assert len(tables) == len(MODELS) + 1  # the seed and the snapshot, less the ephemeral model
-        assert stock_dbt.contents(lambda query: [tuple(row.values()) for row in project.sql("db", query)]) == tables
+        assert (
+            stock_dbt.contents(lambda query: [tuple(row.values()) for row in project.sql("db", query)])
+            == tables
+        )
         assert project.sync().built == {}
