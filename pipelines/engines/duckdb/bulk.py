@@ -16,6 +16,7 @@ from pipelines.tools.transfer.bulk import HASH_LIMIT, in_tables
 from pipelines.tools.transfer.in_place import InPlaceBulk
 
 _BATCH_ROWS = 8192
+_MOST_TEMPORARY_BYTES = 150_000_000
 _OF_TABLE = (
     "database_name = current_database() AND lower(schema_name) = lower($schema) "
     "AND lower(table_name) = lower($name)"
@@ -139,10 +140,15 @@ class DuckDBBulk(InPlaceBulk[DuckDBEngine]):
             raise self.refuse(column, f"DuckDB has no type that holds {kind}")
         return _SQL_TYPES[kind]
 
+    def staging_for(self, usual: Relation, size: int) -> Relation:
+        """A temporary table is neither compressed nor logged, but is kept in memory."""
+        fits = size <= _MOST_TEMPORARY_BYTES and self.engine.capabilities.transactions
+        return Relation("main", usual.name, "temp") if fits else usual
+
     def load(self, staging: Relation, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
-        table = self.engine.render(staging)
+        table, what = self.engine.render(staging), "TEMP TABLE" if staging.database == "temp" else "TABLE"
         with self.engine.session() as cursor:
-            cursor.execute(f"CREATE TABLE {table} ({self.definitions(schema)})")
+            cursor.execute(f"CREATE {what} {table} ({self.definitions(schema)})")
             for rows in in_tables(batches):
                 # As a bare stream, so that DuckDB does not import pyarrow's scanner and its threads.
                 cursor.register("pipelines_rows", rows.__arrow_c_stream__())

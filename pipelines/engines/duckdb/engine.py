@@ -226,6 +226,12 @@ class DuckDBEngine(Engine[DuckDBSettings]):
         rows = self.query(f"SELECT schema_name FROM duckdb_schemas() WHERE {self._is_in(database)}")
         return {row["schema_name"] for row in rows}
 
+    def drop(self, relation: Relation) -> None:
+        if relation.database == "temp":
+            self.execute(f"DROP TABLE IF EXISTS {self.render(relation)}")
+        else:
+            super().drop(relation)
+
     def render(self, relation: Relation) -> str:
         # A schema with the same name as a database is ambiguous unless its own database is given too.
         own = self.settings.default_database

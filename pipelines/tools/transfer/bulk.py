@@ -148,6 +148,10 @@ class Bulk(ABC, Generic[AnEngine]):
         A transfer asks about every column before it reads a row.
         """
 
+    def staging_for(self, usual: Relation, size: int) -> Relation:
+        """Where to stage rows of about `size` bytes. One session loads, reads and drops that table."""
+        return usual
+
     @abstractmethod
     def load(self, staging: Relation, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
         """Creates `staging`, which does not exist, and returns once queries see all of `batches` in it.

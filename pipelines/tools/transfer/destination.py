@@ -47,7 +47,7 @@ class Destination:
         self.engine = bulk.engine
         self.table = table
         name = fingerprint(table)
-        self._staging = Relation(state_schema, f"staging_{name}")
+        self._staging = self._usual_staging = Relation(state_schema, f"staging_{name}")
         self._preview = Relation(state_schema, f"preview_{name}")
         self._inventory = Relation(state_schema, f"inventory_{name}")
         self._kinds: dict[Relation, str] = {}
@@ -114,7 +114,8 @@ class Destination:
                 self.engine.create_schema(relation.schema, relation.database)
 
     @contextmanager
-    def staged(self, source: Shape, batches: Iterable[pa.RecordBatch]) -> Iterator[None]:
+    def staged(self, source: Shape, batches: Iterable[pa.RecordBatch], size: int) -> Iterator[None]:
+        self._staging = self._bulk.staging_for(self._usual_staging, size)
         with self._dropping(self._staging):
             keys = SeenKeys(source.key if self.engine.capabilities.billed else [])
             self._bulk.load(self._staging, source.staged, map(keys.add, batches))

@@ -21,7 +21,7 @@ class Spool:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self.rows = 0
+        self.rows = self.size = 0  # the size is in bytes
 
     def fill(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
         self._file.seek(0)
@@ -31,6 +31,7 @@ class Spool:
             for batch in batches:
                 writer.write_batch(batch)
                 self.rows += batch.num_rows
+        self.size = self._file.tell()
 
     def __iter__(self) -> Iterator[pa.RecordBatch]:
         self._file.seek(0)

@@ -71,7 +71,7 @@ class Transfer:
         with destination.engine.transaction():
             if columns := self._writer.schema(destination.table):
                 shape = Shape(columns, [])
-                with destination.staged(shape, []):
+                with destination.staged(shape, [], 0):
                     signal = self._publish(shape).signal
             else:
                 self._attempt.check(None)
@@ -123,7 +123,7 @@ class Transfer:
             with _creating_schemas:
                 destination.create_schemas()
             with engine.transaction():
-                with destination.staged(source, self._with_progress(spool, "loaded")):
+                with destination.staged(source, self._with_progress(spool, "loaded"), spool.size):
                     if not self._attempt.full_refresh:
                         destination.check_types(source)
                     # In a transaction the table goes last, as readers may wait from then on.
@@ -166,7 +166,9 @@ class Transfer:
             if is_large(state.rows):
                 destination.index(source.key)
             if spool.rows or gone:
-                stack.enter_context(destination.staged(source, self._with_progress(spool, "loaded")))
+                stack.enter_context(
+                    destination.staged(source, self._with_progress(spool, "loaded"), spool.size)
+                )
                 overlap = destination.overlap(source, delta.buckets, with_checksum=not delta.before)
             if not delta.before:
                 gone, gone_checksum = overlap.known, overlap.checksum

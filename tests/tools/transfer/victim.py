@@ -12,6 +12,7 @@ from pipelines.engines.duckdb.bulk import DuckDBBulk
 from pipelines.engines.duckdb.engine import DuckDBEngine
 from pipelines.engines.duckdb.settings import DuckDBSettings
 from pipelines.engines.postgres.bulk import PostgresBulk
+from pipelines.engines.postgres.engine import PostgresEngine
 from pipelines.execution.executor import execute
 from pipelines.tools.transfer.builder import TransferBuilder
 from pipelines.tools.transfer.destination import Destination
@@ -24,7 +25,7 @@ STEPS = [
     (Destination, "overlap"),
     *((bulk, step) for bulk in (DuckDBBulk, PostgresBulk) for step in ("load", "replace")),
     *((InPlaceBulk, step) for step in ("merge", "append")),
-    (Engine, "drop"),
+    *((engine, "drop") for engine in (DuckDBEngine, PostgresEngine)),
     (RecordTable, "write"),
     (TransferBuilder, "build"),
 ]
