@@ -36,8 +36,10 @@ _MARKER = "pipelines_checkpoint_"
 _MARKER_LOG_BYTES = 256  # a log with only a marker in it is smaller than this
 _CANCELLED_WAIT_SECONDS = 0.5  # a cancelled run may still have records to write
 # Outside programs cannot say that they are waiting, so a long hold leaves gaps for their retries.
-_LONGEST_HOLD_SECONDS = 1.0
+_HOLD_SECONDS = 1.0
 _GAP_SECONDS = 0.06
+# Opening costs more with each table and each commit in the log, so a hold lasts at least this many openings.
+_HOLD_PER_OPENING = 12
 _LONG_WAIT_SECONDS = 0.1
 _duckdb_connect = duckdb.connect
 
@@ -71,6 +73,7 @@ class SharedFile:
         self._lock = ExitStack()
         self._set_up: set[object] = set()  # the names given to `set_up` since the file was opened
         self._opened_at = 0.0
+        self._hold_seconds = _HOLD_SECONDS
         self._last_seen = b"", 0  # the header and the write-ahead log's size, when last opened or closed
         self._needs_checkpoint = False
         # How many `use`, `hold` and `one_checkpoint` blocks are open.
@@ -80,11 +83,7 @@ class SharedFile:
     def use(self, timeout: float, user: object = None) -> Iterator[duckdb.DuckDBPyConnection]:
         """`user` tells apart the engines and resources of this process."""
         with self._mutex:
-            if (
-                self._database
-                and not self._users
-                and time.monotonic() - self._opened_at > _LONGEST_HOLD_SECONDS
-            ):
+            if self._database and not self._users and time.monotonic() - self._opened_at > self._hold_seconds:
                 self._close()
                 time.sleep(_GAP_SECONDS)
             database = self._database = self._database or self._open(timeout)
@@ -112,7 +111,7 @@ class SharedFile:
 
     @contextmanager
     def hold(self) -> Iterator[None]:
-        """Keeps the file open between uses, for up to a second at a time."""
+        """Keeps the file open between uses, for about a second at a time."""
         with self._mutex:
             self._holders += 1
         try:
@@ -182,7 +181,11 @@ class SharedFile:
                     if time.monotonic() > gap_at and self._log_size() > _MARKER_LOG_BYTES and self._is_free():
                         time.sleep(_GAP_SECONDS)
                         gap_at = deadline
+                    began = time.thread_time()
                     if database := self._try_to_open():
+                        self._hold_seconds = max(
+                            _HOLD_SECONDS, _HOLD_PER_OPENING * (time.thread_time() - began)
+                        )
                         self._opened_at = time.monotonic()
                         return database
                     if time.monotonic() > warn_at:
