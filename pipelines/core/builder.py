@@ -157,6 +157,10 @@ class Builder(ABC):
         """Stores the descriptions of a node that has a `comments_hash`, and leaves its rows alone."""
         raise NotImplementedError
 
+    def hooks_wrote(self, table: Relation, *, is_asset: bool) -> bool:
+        """Whether a hook wrote to a table in the session that has just ended."""
+        return False
+
     def note_held_back(self, steps: Collection[Step]) -> None:  # noqa: B027
         """Told before a session ends, of the steps that a failure has kept from running."""
 

@@ -244,6 +244,10 @@ class Graph:
         return children
 
     @cached_property
+    def has_undeclared(self) -> bool:
+        return any(node.undeclared for node in self.nodes.values())
+
+    @cached_property
     def by_table_name(self) -> Mapping[tuple[str, str], list[Node]]:
         """By engine, and the last part of the name in lower case."""
         found: dict[tuple[str, str], list[Node]] = {}

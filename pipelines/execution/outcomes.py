@@ -5,16 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from pipelines.core.builder import Built, ChangedRows, RunContext
+from pipelines.core.builder import Builder, Built, ChangedRows, RunContext
 from pipelines.core.engine import Claim
 from pipelines.core.errors import Cancelled, EngineError
-from pipelines.core.graph import Check, CheckKind, Node, Refresh, Step
-from pipelines.core.implicit import InputKind, input_named
+from pipelines.core.graph import Check, CheckKind, Node, Refresh, Relation, Step
+from pipelines.core.implicit import Input, InputKind, input_named
 from pipelines.core.observation import Observation
 from pipelines.core.records import PROJECT_HOOKS, Record
 from pipelines.core.report import CheckResult, Listener, Report
 from pipelines.execution.source_checks import CheckedSignals
-from pipelines.state.implicit import StepInputs
+from pipelines.state.implicit import InputReader, StepInputs
 from pipelines.state.observer import Observer
 from pipelines.state.recorder import Recorder
 from pipelines.state.records import StepRecords
@@ -121,6 +121,22 @@ class Outcomes:
             record = replace(record, hooks=[hooks for hooks in record.hooks if hooks != which])
             is_complete = not (record.hooks or record.rejected or self.observed.why_stale(node))
             self.recorder.put(node, replace(record, failures=0, failed_code="") if is_complete else record)
+
+    def forget_tables_that_hooks_wrote(self, builder: Builder, steps: Iterable[Step]) -> None:
+        """As implicit inputs, they would have each run call for another."""
+        reader = InputReader(self._run.workspace, self._run.names, self.observed)
+
+        def is_written(step: Step, read: Input) -> bool:
+            if read.kind is not InputKind.ROWS:
+                return False
+            return builder.hooks_wrote(Relation(*read.subject), is_asset=bool(reader.key_of(step, read)))
+
+        for step in steps:
+            record = self.observed.record(step)
+            values = record.implicit or {}
+            kept = {name: value for name, value in values.items() if not is_written(step, input_named(name))}
+            if kept != values:
+                self.recorder.put(step, replace(record, implicit=kept))
 
     def record_failed_project_hooks(self, nodes: Sequence[Node], checks: Sequence[Check]) -> None:
         """They are tried again with the assets that await them, or if there are none, with a check."""

@@ -307,8 +307,10 @@ def adopt_earlier_records(reader: InputReader, steps: Collection[Step]) -> None:
                 log.add(read)
         except EngineError:  # the next look tries again
             continue
-        inputs, old = dict(record.inputs), declared.inputs(step)
-        inputs |= {key: now for key, now in observed.inputs(step).items() if inputs.get(key) == old.get(key)}
+        inputs = dict(record.inputs)
+        if observed.graph.has_undeclared:
+            old = declared.inputs(step)
+            inputs |= {k: now for k, now in observed.inputs(step).items() if inputs.get(k) == old.get(k)}
         if log.recorded is not None or inputs != record.inputs:
             observed.before_upgrade.setdefault(step, record)
             observed.records[step] = replace(record, inputs=inputs, implicit=log.recorded)

@@ -46,6 +46,11 @@ class DbtBuilder(Builder):
         with self._backend.after_commits([node]):
             self._session.runner.persist_docs(node.native_id)
 
+    def hooks_wrote(self, table: Relation, *, is_asset: bool) -> bool:
+        runner = self._session.runner
+        sent = [*runner.closing_statements, *(() if is_asset else runner.node_statements)]
+        return Trace(self._scope, "", InputList()).is_written_by(sent, table)
+
     def note_held_back(self, steps: Collection[Step]) -> None:
         if self.has_closing_hooks:
             self._session.runner.count_as_skipped([s.native_id for s in steps if s.project == self.project])

@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any
 
 from pipelines.core.fingerprints import fingerprint
@@ -34,6 +35,10 @@ class Definitions:
     vars: Mapping[str, Any]
     code: ProjectCode
 
+    @cached_property
+    def _decode(self) -> Callable[[str], Any]:
+        return cache(json.loads)
+
     def hash(self, path: tuple[str, ...]) -> str:
         """A path begins with "macro", "var", "env", "hook", "model" or one of GRAPH_SECTIONS."""
         section, name, *rest = path
@@ -44,7 +49,7 @@ class Definitions:
             return "secret" if has_secret([str(value)]) else fingerprint(value)
         entries = self.graph["nodes" if section == "model" else section]
         chosen = sorted(entries) if name == ANY_KEY else [name] * (name in entries)
-        return fingerprint([(each, rest and _pick(json.loads(entries[each]), rest)) for each in chosen])
+        return fingerprint([(each, rest and _pick(self._decode(entries[each]), rest)) for each in chosen])
 
 
 def _pick(value: Any, path: list[str]) -> Any:

@@ -1,7 +1,7 @@
 """Turns what dbt does while it renders and runs one node into that node's implicit inputs."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -103,12 +103,21 @@ class Trace:
         if not (self.is_rendering or self._tables):
             return
         found = self._scan(sql)
-        self._written.update(self._physical(table) if table.schema else table for table in found.written)
+        self._note_writes(found)
         for read in self._tables if found.written else ():
             if self._is_written(Relation(*read.subject)):
                 self._log.discard(read)
         if self.is_rendering:
             self.add_sql(found, rendered=True)
+
+    def _note_writes(self, found: SqlInputs) -> None:
+        self._written.update(self._physical(table) if table.schema else table for table in found.written)
+
+    def is_written_by(self, statements: Iterable[str], table: Relation) -> bool:
+        for sql in statements:
+            if table.name.lower() in sql.lower():
+                self._note_writes(self._scan(sql))
+        return self._is_written(table)
 
     def after_statement(self, sql: str) -> None:
         if self.is_rendering and self._scan(sql).is_catalog_query and not has_secret([sql]):

@@ -49,10 +49,16 @@ def test_tables_named_by_hand_are_watched_and_ordered(project):
         "audited": "{{ config(materialized='table', post_hook='insert into other.audit values (1)') }}"
         "select count(*) as n from other.audit",
     }
-    files = {"shop/rates.csv": "x\n1\n", "shop/tests/small.sql": "from other.events where amount > 100"}
+    models["runs"] = TABLE + "select count(*) as n from other.runs"
+    closing = "on-run-end: \"insert into other.{{ 'RUNS' | lower }} values (1)\""
+    files = {
+        "shop/dbt_project.yml": PROJECT + closing,
+        "shop/rates.csv": "x\n1\n",
+        "shop/tests/small.sql": "from other.events where amount > 100",
+    }
     shop(project, models, **files)
     project.sql("db", "create schema other; create table other.events as select 10 as amount")
-    project.sql("db", "create table other.audit (x int)")
+    project.sql("db", "create table other.audit (x int); create table other.runs (x int)")
     assert len(synced(project)) == len(models)
 
     project.sql("db", "insert into other.events values (5)")

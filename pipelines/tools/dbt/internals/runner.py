@@ -108,6 +108,10 @@ class NodeRunner:
         self.invocation = invocation
         self._context = Context()
         self._task: Any = None
+        # What the last session sent for its nodes, and for its on-run-end hooks.
+        self.node_statements: list[str] = []
+        self.closing_statements: list[str] = []
+        self._sent: list[str] = []
         self.results: list[list[RunResult]] | None = None  # if set, it gets those of each session
         with invocation.active():
             self.manifest = manifest = decode_manifest(encoded)
@@ -157,9 +161,10 @@ class NodeRunner:
     def _stop_statements_on_cancel(self) -> None:
         execute = self.adapter.execute
 
-        def unless_cancelled(*arguments: Any, **options: Any) -> Any:
+        def unless_cancelled(sql: str, *arguments: Any, **options: Any) -> Any:
             stop_if_cancelled()
-            return execute(*arguments, **options)
+            self._sent.append(str(sql))
+            return execute(sql, *arguments, **options)
 
         self.adapter.execute = unless_cancelled
 
@@ -214,8 +219,10 @@ class NodeRunner:
                 self.adapter.connections.set_query_header(header)
                 self._prepare_schemas(unique_ids, engine)
                 self._run_hooks(RunHookType.Start, {})
+            self._sent = self.node_statements = []
             with aside():
                 yield
+            self._sent = self.closing_statements = []
             if self.has_end_hooks:
                 with aside(), closing(), turn(invocation.state):
                     self._run_hooks(RunHookType.End, self._results_for_hooks())
