@@ -96,6 +96,11 @@ def _run_on_graph(workspace: Workspace, name: str, dbt: "DbtCommand") -> int:
 
     project, engine = workspace.project(name), workspace.engine(workspace.config.projects[name].engine)
     assert isinstance(project, DbtProject)
+    if dbt.name not in _NEED_NO_ENGINE:
+        if project.settings.dialect.refusal:
+            raise UsageError(project.settings.dialect.refusal)
+        if project.settings.dialect.warning:
+            progress(f"Warning: {project.settings.dialect.warning}")
     names, may_write = _names(workspace, dbt.name)
     runner = session_outside_a_run(workspace, project, names).runner
 

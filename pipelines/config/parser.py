@@ -103,14 +103,16 @@ class _Parser:
         layers = (overlay, document, *overlays.values())
         definitions = {name: [layer.engines.get(name, {}) for layer in layers] for name in engines}
         self.origins = {name: found for name in engines if (found := _origin(definitions[name]))}
-        in_production = overlays.get("prod", _Overlay()).projects
+        production = overlays.get("prod", _Overlay())
+        in_production = production.projects
+        projects = {name: self.project(name, t, where) for name, where, t in entries("projects")}
         places = {"branch_may_write": document, f"env.{env}.branch_may_write": overlay}
         writable = [self.writable(each, where) for where, t in places.items() for each in t.branch_may_write]
         return Config(
             file=self.file,
             env=env,
             engines=engines,
-            projects={name: self.project(name, t, where) for name, where, t in entries("projects")},
+            projects=projects,
             streams={
                 key: self.validate(StreamConfig, table, where)
                 for key, where, table in self.keyed(entries("streams"))
@@ -127,6 +129,10 @@ class _Parser:
                     {**document.projects.get(name, {}), **in_production.get(name, {})}.get("target") or "prod"
                 )
                 for name in {**document.projects, **overlay.projects}
+            },
+            production_engines={
+                name: _production_engine(name, project.engine, document, production)
+                for name, project in projects.items()
             },
             database_aliases={
                 name: _declared_databases(definitions[name])
@@ -287,6 +293,15 @@ def _origin(definitions: list[dict[str, Any]]) -> tuple[Migration, dict[str, Any
     return next(
         ((each, table) for each in migrations() for table in definitions if each.recognizes(table)), None
     )
+
+
+def _production_engine(
+    project: str, engine: str, document: _Document, production: _Overlay
+) -> dict[str, str]:
+    keys = {**document.projects.get(project, {}), **production.projects.get(project, {})}
+    table = {**document.engines, **production.engines}.get(str(keys.get("engine", engine)), {})
+    found = {"type": table.get("type"), "database": min(_declared_databases([table]), default=None)}
+    return {key: value for key, value in found.items() if isinstance(value, str)}
 
 
 def _declared_databases(definitions: list[dict[str, Any]]) -> frozenset[str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -55,6 +55,9 @@ class ProjectConfig(Section):
     target_schema: str = Field("main", alias="schema", min_length=1)
     vars: dict[str, Any] = {}
     target: str | None = None  # dbt's `target.name`; by default the environment's name, or "dev"
+    dialect: str | None = (
+        None  # the type of engine that a dbt project is written for; by default production's
+    )
     publish: Publish = "checked"
     clock_interval: Seconds = 3600  # between rebuilds of a table whose rows depend on the time of day
     core_version: str | None = None  # replaces a Dataform project's own
@@ -116,6 +119,8 @@ class Config:
     # What a branch may write besides its own: keys of schemas and tables, and absolute paths or URLs.
     branch_may_write: tuple[str, ...] = ()
     branch_may_write_files: tuple[str, ...] = ()
+    # By project, the `type` and the default database of its engine under --env prod, if spelt out.
+    production_engines: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
     @property
     def root(self) -> Path:

@@ -257,6 +257,16 @@ class Engine(ABC, Generic[Settings]):
     def tables(self, schema: str, database: str | None = None) -> dict[str, str]:
         """The kind of each table and view in a schema, by name; empty if there is no such schema."""
 
+    def comment(self, relation: Relation) -> str | None:
+        """A table's comment. Only an engine that is not `shared` is asked."""
+        return None
+
+    def shards(self, relation: Relation) -> list[Relation]:
+        """The tables that a name such as events_* stands for, by name. Empty for any other name."""
+        prefix = relation.name.removesuffix("*")
+        names = self.tables(relation.schema, relation.database) if prefix != relation.name else ()
+        return [relation._replace(name=name) for name in sorted(names) if name.startswith(prefix)]
+
     def create_schema(self, schema: str, database: str | None = None) -> None:
         self.execute(f"CREATE SCHEMA IF NOT EXISTS {self.render(Relation(schema, '', database))}")
 

@@ -98,6 +98,7 @@ class Node(Definition):
     has_table: bool = True  # False for operations without output, notebooks and sinks
     self_changing: bool = False  # we build it, but rows also arrive from outside
     fixes_columns: bool = False  # a view that keeps the columns that its `*` meant when it was built
+    translated: bool = False  # a view that fixes its columns only since its SQL has been translated
     has_foreign_keys: bool = False  # its contract or its hooks give it some
     in_batches: bool = False  # even a full refresh commits in parts, so a failed one leaves some rows
     publish: str | None = None  # "checked" or "always", if the model itself says
@@ -178,6 +179,7 @@ class Check(Definition):
     kind: CheckKind = CheckKind.DATA
     reads: tuple[str, ...] = ()  # keys of the assets that must be built before it runs
     sql: str = ""  # as the project has it, for people to read
+    joins: tuple[str, ...] = ()  # for a test of a foreign key: the child's key and column, then the parent's
     warn_only: bool = False
     writes: bool = False  # it keeps tables of its own, which a rejected build's rollback would take from it
     blocking: bool = False  # a failure holds back the assets that descend from every table it reads
@@ -216,6 +218,7 @@ class Freshness:
     filter: str | None = None
     query: tuple[str, ...] = ()  # SQL for the newest load time, split wherever it names the table
     problem: str | None = None  # why the project's query could not be rendered
+    translated: bool = False  # its SQL is BigQuery's, and the engine's is not
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,12 @@ def production_name(config: Config, engine: str, relation: Relation) -> Relation
     return relation
 
 
+def stored_name(config: Config, engine: str, written: Relation) -> Relation:
+    """Like `production_name`, for a name that may spell out the engine's default database."""
+    database = config.key_database(engine, written.database)
+    return production_name(config, engine, written._replace(database=database))
+
+
 def written_schemas(config: Config, graph: Graph) -> set[SchemaId]:
     """Every schema that a run may write to. A branch needs a name for each."""
     built = [node for node in graph.nodes.values() if not (node.external or node.keeps_name)]

@@ -64,6 +64,17 @@ class EngineSpec(ABC):
         """Changes how dbt projects are read and built, if the engine's dbt adapter needs that."""
         return None
 
+    def dbt_stand_in(self, engine: EngineSettings, production: Mapping[str, str]) -> EngineSettings | None:
+        """If this type's dbt projects can be translated for `engine`, the connection that dbt is told of.
+
+        It is never opened. `production` is the project's entry in `Config.production_engines`.
+        """
+        return None
+
+    def translated_dbt(self) -> "type[DbtBackend]":
+        """Builds the projects for which `dbt_stand_in` gives a connection."""
+        raise NotImplementedError
+
     def dataform(self) -> "type[Backend] | None":
         """Runs SQLX, if translating it and sending it as it is will not do."""
         return None

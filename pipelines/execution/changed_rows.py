@@ -45,7 +45,8 @@ class StagedKeys:
         if self._table.name.lower() not in names or words.isdisjoint(_MERGES | _OTHER_WRITES):
             return
         staging = next((text for name, text in names.items() if _DBT_STAGING in name), None)
-        if staging and tokens[0].word in _MERGES and self._staging in ("", staging):
+        deletes_others = {"MERGE", "BY", "SOURCE"} <= words  # as `insert_overwrite` does
+        if staging and not deletes_others and tokens[0].word in _MERGES and self._staging in ("", staging):
             self.before_merging(staging)
         else:
             self._keys.clear()

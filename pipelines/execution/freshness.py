@@ -4,12 +4,13 @@ import json
 import time
 from contextlib import nullcontext, suppress
 from datetime import UTC, date, datetime
+from functools import partial
 
 from pipelines.core.builder import Verdict
-from pipelines.core.engine import earlier_signal
-from pipelines.core.errors import EngineError
-from pipelines.core.graph import Freshness
-from pipelines.core.naming import Names
+from pipelines.core.engine import Engine, Row, earlier_signal
+from pipelines.core.errors import EngineError, PipelinesError
+from pipelines.core.graph import Freshness, Relation
+from pipelines.core.naming import Names, stored_name
 from pipelines.core.workspace import WorkspaceView
 from pipelines.state.observer import Observer
 
@@ -28,11 +29,13 @@ def measure_lag(
         raise EngineError(f"{node.file}: {promise.problem}")
     if (loaded_at or promise.query) and (node.has_table or (node.external and node.sql)):
         table = engine.render(names.relation(key)) if node.has_table else f"({node.sql})"
+        is_translated = promise.translated and bool(promise.loaded_at or promise.query)
+        table = f"`{names.relation(key)}`" if is_translated else table
         where = f" WHERE {promise.filter}" if promise.filter else ""
         sql = table.join(promise.query) or f"SELECT max({loaded_at}) AS newest FROM {table}{where}"
         folder = workspace.config.folder_of(node.project)
         with nullcontext() if node.has_table else engine.reading_files(node.sql, folder):
-            rows = engine.query(sql)
+            rows = _translated_rows(workspace, engine, sql) if is_translated else engine.query(sql)
         newest = next(iter(rows[0].values())) if rows else None
         if newest is None:
             return None
@@ -50,6 +53,17 @@ def measure_lag(
         if writable:
             engine.records.write(schema, {name: json.dumps(seen)})
     return time.time() - seen["at"]
+
+
+def _translated_rows(workspace: WorkspaceView, engine: Engine, sql: str) -> list[Row]:
+    from pipelines.googlesql import Script, Translator  # it is slow to import
+
+    locate = partial(stored_name, workspace.config, engine.name)
+    with Script(engine, Translator(engine.capabilities.dialect), Relation, locate) as script:
+        try:
+            return script.query(sql)
+        except PipelinesError as error:
+            raise EngineError(str(error)) from None
 
 
 def judge_lag(promise: Freshness, lag: float | None) -> Verdict:

@@ -57,12 +57,23 @@ class StepPipeline:
             self.outcomes.fail(step, f"{step.file}: {error}", rejected=self._observed.rejection_hash(step))
             return False
         except PipelinesError as error:
-            problem = str(error)
+            problem = str(error) + self._missing_sources(step)
         except Exception as error:  # a bug of ours or of a library must not stop unrelated steps
             problem = redact("".join(traceback.format_exception(error)))
         stop_if_cancelled()  # a cancelled step has not failed
         self.outcomes.fail(step, problem if step.file in problem else f"{step.file}: {problem}")
         return False
+
+    def _missing_sources(self, step: Step) -> str:
+        """A hint for a step that failed on a local engine which lacks some of its sources."""
+        graph, engines = self._observed.graph, self._run.workspace.config.engines
+        absent = (
+            graph.nodes[key] for key in sorted(graph.through_views(step.reads) & self._observed.missing)
+        )
+        keys = [node.key for node in absent if node.external and not engines[node.engine].capabilities.shared]
+        if not keys or self._run.workspace.config.production:
+            return ""
+        return f"\nMissing sources: {', '.join(keys)}. `pipelines pull --from prod` copies samples of them."
 
     def _fails_fast(self, step: Step) -> bool:
         """Holds a step back after any failure, if its project asks for that."""

@@ -1,5 +1,6 @@
 """CREATE, DROP and TRUNCATE. Options, partitioning, clustering and unenforced keys change no answer."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from pipelines.googlesql.casts import coerce
@@ -79,6 +80,26 @@ def defined_function(statement: str) -> Function:
     reader.take("IF NOT EXISTS")
     reader.path()
     return _function(reader)
+
+
+def stored_function_change(
+    statement: str, definition: Callable[[Path], str | None]
+) -> tuple[Path, str | None] | None:
+    """If it creates or drops a stored function: its name, and the statement that then defines it."""
+    reader = Reader(statement)
+    if not (verb := reader.take("CREATE OR REPLACE FUNCTION", "CREATE FUNCTION", "DROP FUNCTION")):
+        return None
+    is_optional, path = bool(reader.take("IF NOT EXISTS", "IF EXISTS")), reader.path()
+    if not path[1:]:
+        return None
+    old = definition(path)
+    if verb == "DROP FUNCTION":
+        return (path, None) if old else None
+    if old and verb == "CREATE FUNCTION":
+        already_there(path, is_optional)
+        return path, old
+    _function(reader)  # it refuses other languages
+    return path, statement
 
 
 def _function(reader: Reader) -> Function:

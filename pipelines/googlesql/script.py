@@ -10,11 +10,12 @@ from typing import Any, Self
 from pipelines.core.errors import EngineError, PipelinesError
 from pipelines.googlesql import steps
 from pipelines.googlesql.catalog import Catalog, Function, Path, Question
-from pipelines.googlesql.ddl import defined_function
+from pipelines.googlesql.ddl import defined_function, stored_function_change
 from pipelines.googlesql.dml import SEVERAL_MATCHES
 from pipelines.googlesql.engine import Engine, Relation, Row
 from pipelines.googlesql.errors import InvalidError
-from pipelines.googlesql.statements import statements_of, translate_statement
+from pipelines.googlesql.reader import Reader
+from pipelines.googlesql.statements import QUERIES, statements_of, translate_statement
 from pipelines.googlesql.writer import MESSAGE_END, MESSAGE_START
 
 _MOST_VARIANTS = 4  # translations kept for one statement, which differ from branch to branch
@@ -50,7 +51,8 @@ class Script:
 
     `relation` makes the caller's name for a table from a schema, a name and an optional database.
     `resolve` maps a table as the SQL names it to its physical name. `definition` gives the statement that
-    creates a stored function, if that is known.
+    creates a stored function, if that is known. With `define`, scripts may create and drop such functions:
+    it gets the statement to keep, or None to forget one.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class Script:
         relation: Callable[..., Relation],
         resolve: Callable[[Relation], Relation],
         definition: Callable[[Relation], str | None] = lambda function: None,
+        define: Callable[[Relation, str | None], None] | None = None,
     ) -> None:
         def named(path: Path) -> Any:
             return relation(*path[-2:], *path[:-2])
@@ -70,6 +73,10 @@ class Script:
         self._engine = engine
         self._translator = translator
         self._catalog = Catalog(engine, translator.duckdb, relation, lambda p: resolve(named(p)), function)
+        self._definition = lambda path: definition(named(path))
+        self._define: Callable[[Path, str | None], None] | None = (
+            (lambda path, statement: define(named(path), statement)) if define else None
+        )
         self._exit = ExitStack()
         self._transaction: ExitStack | None = None
 
@@ -88,8 +95,22 @@ class Script:
     def run(self, sql: str) -> None:
         """Runs any number of statements."""
         for statement in statements_of(sql):
-            for step in self._translator.translate(statement, "script", self._catalog):
-                self._run_step(step)
+            self._run_statement(statement)
+
+    def run_to_query(self, sql: str) -> str | None:
+        """Like `run`, but if the last statement is a query, only translates and returns that."""
+        statements = list(statements_of(sql))
+        query = statements.pop() if statements and Reader(statements[-1]).peek() in QUERIES else None
+        for statement in statements:
+            self._run_statement(statement)
+        return query and self._select(query, "rows")
+
+    def _run_statement(self, statement: str) -> None:
+        if self._define and (change := stored_function_change(statement, self._definition)):
+            self._define(*change)
+            return
+        for step in self._translator.translate(statement, "script", self._catalog):
+            self._run_step(step)
 
     def select(self, sql: str, *, view: bool = False) -> str:
         """A query in the engine's dialect. Except for a view, its arrays are as BigQuery stores them."""

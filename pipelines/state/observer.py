@@ -141,8 +141,11 @@ class Observer:
             node = self._graph.nodes[key]
             if node.has_table and key not in observed.missing:
                 with suppress(EngineError):  # building the view will report it
-                    columns = self._workspace.engine(node.engine).columns(self._names.relation(key))
-                    observed.column_hashes[key] = fingerprint(list(columns.items()))
+                    engine, table = self._workspace.engine(node.engine), self._names.relation(key)
+                    # A translation also lists the tables that a wildcard matches.
+                    shards = () if engine.capabilities.dialect == "bigquery" else engine.shards(table)
+                    names = [shard.name for shard in shards]
+                    observed.column_hashes[key] = fingerprint([*engine.columns(table).items(), *names])
 
     def note_if_dropped(self, observed: Observation, node: Node) -> None:
         """Looks again for a view that the engine may have dropped along with a replaced table."""

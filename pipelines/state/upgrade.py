@@ -21,7 +21,8 @@ def has_earlier_signal(engine: Engine, record: Record) -> bool:
 
 def upgrade_records(observed: Observation) -> None:
     """Wherever a record matches the old form of a present signal, gives it the new form, in memory."""
-    earlier = replace(observed, signals={key: earlier_signal(s) for key, s in observed.signals.items()})
+    signals = {key: earlier_signal(s) for key, s in observed.signals.items() if earlier_signal(s)}
+    earlier = replace(observed, signals=signals)
     if earlier.signals == observed.signals:
         return
     graph = observed.graph

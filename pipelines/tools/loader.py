@@ -27,6 +27,8 @@ def load_project(config: Config, name: str) -> LoadedProject:
         raise UsageError(
             f"{where}: {folder} has none of {', '.join(MARKERS)}. Point it at a project's folder."
         )
+    if tool != "dbt" and config.projects[name].dialect not in (None, "bigquery"):
+        raise UsageError(f"{config.file}: projects.{name}.dialect: SQLX is always BigQuery's SQL. Remove it.")
     return DbtProject(config, name) if tool == "dbt" else DataformProject(config, name)
 
 

@@ -210,6 +210,21 @@ def test_projects_on_different_warehouses_get_different_engines(project):
     }
 
 
+@pytest.mark.parametrize(
+    ("outputs", "dialect", "note"),
+    [
+        ("{dev: {type: bigquery, project: p}}", "bigquery", "is translated from bigquery"),
+        ("{dev: {type: duckdb}, prod: {type: bigquery, project: p}}", "duckdb", ""),
+        ("{prod: {type: postgres, host: h}}", None, "is not translated"),
+    ],
+)
+def test_init_says_what_becomes_of_a_projects_sql(project, outputs, dialect, note):
+    project.write({"dbt_project.yml": "profile: shop", "profiles.yml": f"shop: {{outputs: {outputs}}}"})
+    said = command(project, "init").stdout
+    assert (note in said, "translated" in said) == (True, bool(note))
+    assert written(project)["projects"]["team"].get("dialect") == dialect
+
+
 def test_nothing_is_overwritten(project):
     with pytest.raises(UsageError, match="No dbt or Dataform project"):
         command(project, "init")

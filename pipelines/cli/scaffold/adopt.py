@@ -13,7 +13,7 @@ import tomlkit
 
 from pipelines.cli.scaffold.files import refuse_existing
 from pipelines.cli.scaffold.profiles import Profile, Table, dataform_profile, dbt_profile, read_yaml
-from pipelines.config.registry import DEFAULT_TYPE
+from pipelines.config.registry import DEFAULT_TYPE, engine_spec, engine_types
 from pipelines.core.errors import UsageError
 from pipelines.example import project_folder
 from pipelines.files import source_files
@@ -72,7 +72,7 @@ def adopting_files(root: Path) -> tuple[dict[str, bytes], list[str]]:
     engines: dict[str, _Engine] = {}
     projects: dict[str, Table] = {}
     overlays: dict[str, Table] = {}
-    notes = []
+    profiles: dict[str, Profile] = {}
     for folder, tool in found.items():
         name = _unique_name(folder.name, projects)
         profile = dbt_profile(folder, root) if tool == "dbt" else dataform_profile(folder)
@@ -89,6 +89,13 @@ def adopting_files(root: Path) -> tuple[dict[str, bytes], list[str]]:
             projects[name]["schema"] = profile.schema
         if profile.target not in (None, "prod"):
             overlays[name]["target"] = profile.target
+        profiles[name] = profile
+
+    notes = []
+    for name, profile in profiles.items():
+        folder, production = projects[name]["path"], engines[projects[name]["engine"]].production
+        if (tool := found[folder]) == "dbt" and production:
+            _settle_dialect(projects[name], profile, production["type"])
         notes.append(f"Found the {tool} project '{name}' in {_toml_value(folder, root)}/")
         notes += [f"  Note: {note}" for note in profile.notes]
 
@@ -106,6 +113,25 @@ def adopting_files(root: Path) -> tuple[dict[str, bytes], list[str]]:
         for title, table in tables.items()
     )
     return _with_config((text + _FOOTER.format(engine=next(iter(engines)))).encode()), notes
+
+
+def _settle_dialect(project: Table, profile: Profile, written_for: str) -> None:
+    """Says what becomes of the project's SQL on the local engine, and writes that down if it is known."""
+    local = engine_spec(DEFAULT_TYPE).settings.model_construct(path=Path("local"))
+    if DEFAULT_TYPE in profile.types:
+        project |= {} if written_for == DEFAULT_TYPE else {"dialect": DEFAULT_TYPE}
+    elif written_for in engine_types() and engine_spec(written_for).dbt_stand_in(local, {}):
+        project["dialect"] = written_for
+        profile.notes.append(
+            f"its SQL is translated from {written_for} for the local DuckDB file, which needs the package "
+            f"dbt-{written_for}. `pipelines pull --from prod` copies samples of its sources there."
+        )
+    else:
+        profile.notes.append(
+            f"its SQL is {written_for}'s, and is not translated. The local DuckDB file may refuse it, or "
+            f"give other answers. For production's answers, develop on an engine of type {written_for}. "
+            f'If it is written for both, set dialect = "{DEFAULT_TYPE}" on the project.'
+        )
 
 
 def _merged(first: Table, second: Table, notes: list[str]) -> Table:

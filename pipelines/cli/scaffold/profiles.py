@@ -39,6 +39,7 @@ class Profile:
     local_file: Path | None = None  # the database file that the project develops on
     local: Table = field(default_factory=dict)  # that database's other keys
     schema: Any = None
+    types: frozenset[str] = frozenset()  # of all its targets
     notes: list[str] = field(default_factory=list)
 
 
@@ -88,7 +89,7 @@ def dbt_profile(folder: Path, root: Path) -> Profile:
             "Move that to `flags` in dbt_project.yml."
         )
 
-    profile = Profile()
+    profile = Profile(types=frozenset(str(output.get("type")) for output in outputs.values()))
     chosen = _value(found.get("target"), "DBT_TARGET", [])
     chosen = chosen.get("default") if isinstance(chosen, dict) else chosen
     default = chosen if chosen in outputs else next(iter(outputs))

@@ -193,6 +193,11 @@ class DuckDBEngine(Engine[DuckDBSettings]):
         return f"lower(database_name) = lower({self.literal(database) if database else 'current_database()'})"
 
     def kinds(self, relations: Collection[Relation]) -> dict[Relation, str]:
+        """Translated BigQuery SQL can read a wildcard, which counts as a table if it matches any."""
+        wildcards = {relation: "table" for relation in relations if self.shards(relation)}
+        return self._kinds(relations) | wildcards
+
+    def _kinds(self, relations: Collection[Relation]) -> dict[Relation, str]:
         is_few = 0 < len(relations) <= _MOST_NAMES_TO_LOOK_UP
         if is_few and self._file.path.exists() and not self.settings.attach:
             with self.session() as cursor:
@@ -215,7 +220,19 @@ class DuckDBEngine(Engine[DuckDBSettings]):
     def tables(self, schema: str, database: str | None = None) -> dict[str, str]:
         return {row["name"]: row["kind"] for row in self._catalog([schema], (), database)}
 
+    def comment(self, relation: Relation) -> str | None:
+        rows = self.query(
+            f"SELECT comment FROM duckdb_tables() WHERE {self._is_in(relation.database)} "
+            "AND lower(schema_name) = lower($schema) AND lower(table_name) = lower($name)",
+            {"schema": relation.schema, "name": relation.name},
+        )
+        return rows[0]["comment"] if rows else None
+
+    def row_count(self, relation: Relation) -> int | None:
+        return None if self.shards(relation) else super().row_count(relation)
+
     def columns(self, relation: Relation) -> dict[str, str]:
+        relation = (self.shards(relation) or [relation])[-1]
         return {
             row["column_name"]: row["column_type"] for row in self.query(f"DESCRIBE {self.render(relation)}")
         }

@@ -41,6 +41,9 @@ class DuckDBSignals(Signals):
 
     def read(self, relation: Relation, *, subscription: str | None = None) -> str:
         with self.engine.session():
+            if (shards := self.engine.shards(relation)) and relation not in shards:
+                # Release 0.1.0 had no signal for a wildcard.
+                return extend_signal("", fingerprint([(shard.name, self.read(shard)) for shard in shards]))
             stamp = None if self.engine.is_in_transaction else self.stamp()
             then, signal = self._large.get(relation, (None, ""))
             if stamp is None or stamp != then:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from pipelines.config.registry import engine_spec, engine_types, migrations
 from pipelines.core.builder import Attempt, Built, RunContext
+from pipelines.core.engine import Row
 from pipelines.core.graph import Check, Node, Refresh
 from pipelines.core.naming import Names
 from pipelines.core.settings import EngineSettings
@@ -15,6 +16,7 @@ from pipelines.tools.dbt.internals.invocation import AdapterOverrides
 from pipelines.tools.dbt.internals.runner import RunResult
 from pipelines.tools.dbt.project import DbtProject
 from pipelines.tools.dbt.session import DbtSession
+from pipelines.tools.dbt.settings import DbtSettings
 
 # Without a full refresh, dbt keeps the old definition of these. They hold no history, so one is safe.
 _REDEFINED_BY_FULL_REFRESH = ("seed", "materialized_view")
@@ -99,6 +101,10 @@ class DbtBackend:
         """Surrounds hooks that run once these nodes are published."""
         return self.engine.session()
 
+    def rows(self, sql: str) -> list[Row]:
+        """Runs a query that is in the project's dialect."""
+        return self.engine.query(sql)
+
     def checking(self) -> AbstractContextManager[object]:
         """Surrounds a test."""
         return nullcontext()
@@ -134,9 +140,15 @@ def backend_for(engine_type: str) -> type[DbtBackend]:
     return engine_spec(engine_type).dbt() or DbtBackend
 
 
+def backend_of(settings: DbtSettings) -> type[DbtBackend]:
+    """That of a project's engine, unless its SQL is translated."""
+    stand_in = settings.dialect.stand_in
+    return engine_spec(stand_in.type).translated_dbt() if stand_in else backend_for(settings.connection.type)
+
+
 def session_outside_a_run(workspace: WorkspaceView, project: DbtProject, names: Names) -> DbtSession:
     """For its manifest, which has these names."""
-    overrides = backend_for(project.settings.connection.type).adapter_overrides
+    overrides = backend_of(project.settings).adapter_overrides
     return DbtSession(RunContext(workspace, names, "", lambda line: None), project, overrides)
 
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from pipelines.core.builder import SAMPLE_ROWS, Attempt, Builder, Built, RunContext, Verdict
 from pipelines.core.engine import Row
-from pipelines.core.errors import EngineError
+from pipelines.core.errors import PipelinesError, UsageError
 from pipelines.core.graph import Check, CheckKind, Node, Relation, Step
 from pipelines.core.implicit import InputList
-from pipelines.tools.dbt.backend import backend_for
+from pipelines.tools.dbt.backend import backend_of
+from pipelines.tools.dbt.dialect import DIALECT
 from pipelines.tools.dbt.internals.tracing import tracing
 from pipelines.tools.dbt.project import DbtProject
 from pipelines.tools.dbt.session import DbtSession
@@ -22,15 +23,25 @@ class DbtBuilder(Builder):
 
     def __init__(self, run: RunContext, project: DbtProject) -> None:
         super().__init__(run, project.name)
-        backend = backend_for(project.settings.connection.type)
+        backend = backend_of(project.settings)
         self._session = DbtSession(run, project, backend.adapter_overrides)
         self._backend = backend(run, self._session)
         self._keys = project.keys
         self._reads_secret = project.reads_secret
-        self._scope = TraceScope(run.workspace.config, self._session.engine.name, project.definitions.code)
+        self._scope = TraceScope(
+            run.workspace.config,
+            self._session.engine.name,
+            project.definitions.code,
+            project.settings.adapter,
+        )
+        self._dialect = project.settings.dialect
         self.has_closing_hooks = self._session.runner.has_end_hooks
 
     def session(self, nodes: Sequence[Node], checks: Sequence[Check]) -> AbstractContextManager[object]:
+        if self._dialect.refusal:
+            raise UsageError(self._dialect.refusal)
+        if self._dialect.warning:
+            self.run.log(f"Warning: {self._dialect.warning}")
         unique_ids = [node.native_id for node in nodes] + [check.native_id for check in checks]
         closing = partial(self._backend.after_commits, nodes)
         return self._session.runner.session(unique_ids, self.run, self._session.engine, closing)
@@ -39,6 +50,8 @@ class DbtBuilder(Builder):
         is_refused = self._session.config(node).get("full_refresh") is False
         if is_refused and self.run.refreshes(node) and attempt.exists:
             self.run.log(f"{node.key} has `full_refresh: false`, so the full refresh does not apply to it.")
+        if self._dialect.can_be_translated:
+            attempt.inputs.add(DIALECT)
         with tracing(Trace(self._scope, node.native_id, attempt.inputs)):
             return self._backend.build(node, attempt)
 
@@ -69,6 +82,8 @@ class DbtBuilder(Builder):
     def check_staged(self, check: Check, staged: Mapping[str, Relation]) -> Verdict:
         moved = {id_: staged[key] for id_, key in self._keys.items() if key in staged} if staged else None
         inputs = InputList()
+        if self._dialect.can_be_translated:
+            inputs.add(DIALECT)
         with self._backend.checking(), tracing(Trace(self._scope, check.native_id, inputs)):
             config = self._backend.staged_test_config(check) if staged else None
             if self._would_bind_to_production(check):
@@ -111,8 +126,8 @@ class DbtBuilder(Builder):
             yield
 
     def _sample(self, sql: str) -> list[Row]:
-        with suppress(EngineError):  # the verdict does not need a sample
-            return self._session.engine.query(f"select * from (\n{sql}\n) as failing limit {SAMPLE_ROWS}")
+        with suppress(PipelinesError):  # the verdict does not need a sample
+            return self._backend.rows(f"select * from (\n{sql}\n) as failing limit {SAMPLE_ROWS}")
         return []
 
     def estimate_bytes(self, node: Node) -> int | None:

@@ -73,6 +73,7 @@ class Foresight:
         self._hasher = hasher
         self._render = render
         self._capabilities = scope.config.engines[scope.engine].capabilities
+        self._dialect = scope.adapter.capabilities.dialect
         self.scope = scope  # hooks are rendered with this one
         self.scope = replace(
             scope,
@@ -87,8 +88,7 @@ class Foresight:
         code, trace = node["raw_code"], Trace(self.scope, unique_id, found)
         macros = self._hasher.macros_called_by(code)
         own, *others = (
-            sql_inputs(_as_sql(text), self._capabilities, self._capabilities.dialect)
-            for text in (code, *macros)
+            sql_inputs(_as_sql(text), self._capabilities, self._dialect) for text in (code, *macros)
         )
         roots = (code, *(text for text in macros if text in self._hasher.root_macros))
         is_unclear = any(_NEEDS_RENDERING.search(text) for text in roots)
@@ -143,7 +143,7 @@ class Foresight:
     def _statements(self, script: str) -> list[str]:
         """Without comments and layout."""
         found: list[list[str]] = [[]]
-        for token in tokenize(script, syntax_of(self._capabilities.dialect)):
+        for token in tokenize(script, syntax_of(self._dialect)):
             found += [[]] * (token.word == "CREATE" and found[-1][-1:] == [";"])
             found[-1].append(token.text)
         return [" ".join(words).removesuffix(" ;") for words in found]

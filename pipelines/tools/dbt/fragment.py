@@ -27,10 +27,11 @@ from pipelines.core.graph import (
     reachable,
 )
 from pipelines.core.implicit import Input
-from pipelines.tools.dbt.backend import Kind, backend_for, kind_of
+from pipelines.tools.dbt.backend import Kind, backend_of, kind_of
 from pipelines.tools.dbt.code_hashes import CodeHasher, ParseInputs, Props, is_ephemeral
 from pipelines.tools.dbt.definitions import ProjectCode, macro_hashes, read_definitions
 from pipelines.tools.dbt.foresight import Foresight
+from pipelines.tools.dbt.settings import DbtSettings
 from pipelines.tools.dbt.trace import Trace, TraceScope
 from pipelines.tools.dbt.translation import with_meta
 
@@ -63,6 +64,7 @@ class ManifestReader:
         manifest: dict[str, Any],
         inputs: ParseInputs,
         render: Callable[[Trace], None],
+        settings: DbtSettings,
     ) -> None:
         self._config = config
         self._project = project
@@ -70,7 +72,7 @@ class ManifestReader:
         self._groups = {group["name"]: group for group in manifest["groups"].values()}
         self._engine = config.projects[project].engine
         self._connection = config.engines[self._engine]
-        self._backend = backend_for(self._connection.type)
+        self._backend = backend_of(settings)
         self._translator = _Translator(config, self._engine)
         self._resources: dict[str, Props] = {
             **manifest["sources"],
@@ -84,7 +86,8 @@ class ManifestReader:
         self._production_hasher = CodeHasher(
             self._resources, manifest["macros"], replace(inputs, target=target)
         )
-        scope = TraceScope(config, self._engine, ProjectCode(macro_hashes(manifest, inputs), {}, frozenset()))
+        code = ProjectCode(macro_hashes(manifest, inputs), {}, frozenset())
+        scope = TraceScope(config, self._engine, code, settings.adapter)
         self._foresight = Foresight(scope, self._resources, self._hasher, render)
         self.definitions = read_definitions(manifest, inputs, self._foresight.scope.code)
         self.keys = {
@@ -107,7 +110,11 @@ class ManifestReader:
                 *map(self._exposure, manifest["exposures"].values()),
             ),
             checks=tuple(checks),
-            freshness={key: limits for key, limits in freshness.items() if limits},
+            freshness={
+                key: replace(limits, translated=bool(settings.dialect.stand_in))
+                for key, limits in freshness.items()
+                if limits
+            },
         )
         self.environment_variables = self._hasher.environment_variables
 
@@ -288,7 +295,15 @@ class ManifestReader:
             warn_only, check = False, replace(check, code_hash=fingerprint(check.code_hash, "warn_error"))
         guards_readers = on_ephemeral and not warn_only and len(parents) == 1
         check = replace(check, warn_only=warn_only, blocking=not (warn_only or on_ephemeral))
-        return check, subject if guards_readers else None
+        return replace(check, joins=self._joins(props, subject)), subject if guards_readers else None
+
+    def _joins(self, props: Props, child: str | None) -> tuple[str, ...]:
+        test = props.get("test_metadata") or {}
+        if test.get("name") not in ("relationships", "relationships_where") or child not in self.keys:
+            return ()
+        parent = next((each for each in self._parents(props["unique_id"]) if each != child), child)
+        columns = [str(test["kwargs"].get(name)) for name in ("column_name", "field")]
+        return (self.keys[child], columns[0], self.keys[parent], columns[1]) if parent in self.keys else ()
 
     def _unit_test(self, props: Props) -> tuple[Check, str | None]:
         """The check, and the model that it must pass for."""

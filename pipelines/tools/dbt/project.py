@@ -26,6 +26,7 @@ from pipelines.core.secrets import has_secret
 from pipelines.core.workspace import LoadedProject
 from pipelines.files import files_digest, files_stamp, write_atomically
 from pipelines.tools.dbt.definitions import Definitions
+from pipelines.tools.dbt.dialect import DIALECT, dialect_of
 from pipelines.tools.dbt.settings import DbtSettings
 from pipelines.tools.dbt.variables import refuse_variables
 
@@ -77,7 +78,9 @@ def settings_for(config: Config, name: str) -> DbtSettings:
     project = config.projects[name]
     connection = config.engines[project.engine]
     target = project.target or config.env or "dev"
+    dialect = dialect_of(config, name)
     aliases = (
+        dialect.stand_in and dialect.stand_in.default_database,
         sorted(config.database_aliases.get(project.engine, ())),
         project.engine in config.migrations,
         config.production_targets[name],
@@ -87,7 +90,9 @@ def settings_for(config: Config, name: str) -> DbtSettings:
     keys = project.model_dump(exclude={"vars"} if config.has_command_vars else None)
     identity = fingerprint(keys, connection.model_dump(), target, aliases, _own_code())
     work_dir = config.cache_dir / "dbt" / f"{name}-{identity}"
-    return DbtSettings(project.path, work_dir, connection, project.target_schema, target, project.vars)
+    return DbtSettings(
+        project.path, work_dir, connection, project.target_schema, target, project.vars, dialect
+    )
 
 
 def _variables(names: Iterable[str]) -> dict[str, str]:
@@ -107,7 +112,7 @@ class DbtProject(LoadedProject):
         self.fragment = self._parsed.fragment
         self.keys = self._parsed.keys
         self.definitions = self._parsed.definitions
-        self.definition_hash = cache(self.definitions.hash)  # type: ignore[method-assign]
+        self.definition_hash = cache(self._definition_hash)  # type: ignore[method-assign]
         self.encoded_manifest = self._parsed.manifest
         self.reads_secret = self._parsed.reads_secret  # so nothing that it renders is written to a file
         # Loading a manifest takes seconds, so the runner is kept, with the names that it was made for.
@@ -117,6 +122,9 @@ class DbtProject(LoadedProject):
 
     def refuse_environment(self, request: Request) -> None:
         refuse_variables(self.settings, request)
+
+    def _definition_hash(self, path: tuple[str, ...]) -> str:
+        return self.settings.adapter.type if path == DIALECT.subject else self.definitions.hash(path)
 
     def is_current(self) -> bool:
         return self._stamp == self._take_stamp(self._parsed.folders)
@@ -133,10 +141,10 @@ class DbtProject(LoadedProject):
         return manifest_json(self.manifest())
 
     def footprint(self) -> Footprint:
-        from pipelines.tools.dbt.backend import backend_for
+        from pipelines.tools.dbt.backend import backend_of
         from pipelines.tools.dbt.internals.invocation import ALONE
 
-        backend = backend_for(self.settings.connection.type)
+        backend = backend_of(self.settings)
         in_folder = [WORKING_DIRECTORY] * backend.adapter_overrides.needs_project_folder
         own = Footprint(takes=frozenset([self.settings.work_dir, *in_folder]), uses=ALONE.takes)
         return own if backend.steps_aside and not self._parsed.keeps_turn else own | ALONE
@@ -152,7 +160,7 @@ class DbtProject(LoadedProject):
         return DbtBuilder(run, self)
 
     def renderer(self) -> Renderer:
-        from pipelines.tools.dbt.backend import backend_for
+        from pipelines.tools.dbt.backend import backend_of
         from pipelines.tools.dbt.internals.invocation import Invocation
         from pipelines.tools.dbt.internals.rendering import DbtRenderer
 
@@ -163,7 +171,7 @@ class DbtProject(LoadedProject):
                 engine, table._replace(database=self._config.key_database(engine, table.database))
             )
 
-        invocation = Invocation(self.settings, backend_for(self.settings.connection.type).adapter_overrides)
+        invocation = Invocation(self.settings, backend_of(self.settings).adapter_overrides)
         return DbtRenderer(invocation, self.encoded_manifest, self.fragment.nodes, key_of)
 
     def _top_files(self) -> list[tuple[str, str]]:
@@ -188,7 +196,7 @@ class DbtProject(LoadedProject):
         return parsed if same_variables and parsed.digest == self._digest(parsed.folders) else None
 
     def _parse(self) -> _Parsed:
-        from pipelines.tools.dbt.backend import backend_for
+        from pipelines.tools.dbt.backend import backend_of
         from pipelines.tools.dbt.fragment import ManifestReader
         from pipelines.tools.dbt.internals.invocation import Invocation, encode_manifest, manifest_json
         from pipelines.tools.dbt.internals.offline import render_offline
@@ -197,14 +205,14 @@ class DbtProject(LoadedProject):
         with FileLock(self.settings.work_dir / "parse.lock"):
             if parsed := self._cached():  # another process parsed it while this one waited
                 return parsed
-            invocation = Invocation(
-                self.settings, backend_for(self.settings.connection.type).adapter_overrides
-            )
+            invocation = Invocation(self.settings, backend_of(self.settings).adapter_overrides)
             folders = invocation.source_folders()
             digest = self._digest(folders)
             manifest, inputs = invocation.parse()
             render = partial(render_offline, invocation, manifest)
-            reader = ManifestReader(self._config, self.name, manifest_json(manifest), inputs, render)
+            reader = ManifestReader(
+                self._config, self.name, manifest_json(manifest), inputs, render, self.settings
+            )
             read = {*inputs.environment_variables, *reader.environment_variables}
             reads_secret = has_secret([*map(os.environ.get, read), str(self.settings.vars or "")])
             variables, encoded = _variables({*read, *_READ_WHEN_PARSING}), encode_manifest(manifest)

@@ -30,6 +30,8 @@ def _runner(project: DbtProject, names: Names, engine: Engine, overrides: Adapte
     )
     # On a branch, whatever else dbt might write goes to a schema that the branch owns.
     runner = NodeRunner(invocation, project.encoded_manifest, placements, schema if names.schemas else None)
+    if overrides.connect:
+        overrides.connect(runner.adapter, engine, names.config)
     if names.schemas:
         runner.guard = Guard(engine, names)
         guard_adapter(runner.adapter, runner.guard, overrides)

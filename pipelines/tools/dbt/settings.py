@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.core.settings import EngineSettings
+from pipelines.tools.dbt.dialect import Dialect
 
 
 @dataclass(frozen=True)
@@ -17,3 +18,9 @@ class DbtSettings:
     schema: str
     target: str
     vars: dict[str, Any]
+    dialect: Dialect = Dialect()  # noqa: RUF009  (it is immutable)
+
+    @property
+    def adapter(self) -> EngineSettings:
+        """The connection in dbt's profile, whose type gives the adapter and the SQL that dbt writes."""
+        return self.dialect.stand_in or self.connection

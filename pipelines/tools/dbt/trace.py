@@ -10,6 +10,7 @@ from pipelines.core.graph import Relation
 from pipelines.core.implicit import ANY_KEY, CLOCK, Input, InputKind, InputLog
 from pipelines.core.naming import production_name
 from pipelines.core.secrets import has_secret
+from pipelines.core.settings import EngineSettings
 from pipelines.core.turns import stepping_aside
 from pipelines.state.implicit import LOCAL_ZONE
 from pipelines.tools.dbt.definitions import ProjectCode
@@ -26,6 +27,7 @@ class TraceScope:
     config: Config
     engine: str
     code: ProjectCode
+    adapter: EngineSettings  # as in `DbtSettings`
 
 
 class Trace:
@@ -151,7 +153,7 @@ class Trace:
             self.add(Input(InputKind.DEFINITION, ("hook", name)))
 
     def _scan(self, sql: str) -> SqlInputs:
-        return sql_inputs(sql, self._capabilities, self._capabilities.dialect)
+        return sql_inputs(sql, self._capabilities, self.scope.adapter.capabilities.dialect)
 
     def _physical(self, table: Relation) -> Relation:
         config, engine = self.scope.config, self.scope.engine

@@ -17,6 +17,7 @@ class TransactionalBackend(DbtBackend):
 
     connection_type = LentConnection
     steps_aside = True
+    runs_hooks_outside = True  # if not, those with `transaction: false` never run
 
     @contextmanager
     def _lent(self, draft: Draft | None = None) -> Iterator[LentConnection]:
@@ -37,7 +38,7 @@ class TransactionalBackend(DbtBackend):
 
     def build(self, node: Node, attempt: Attempt) -> Built:
         config = self.session.config(node)
-        if not all(hook.transaction for hook in config.pre_hook):
+        if self.runs_hooks_outside and not all(hook.transaction for hook in config.pre_hook):
             with self._lent():
                 self.session.runner.run_hooks(node.native_id, "pre_hooks", [False], attempt.full_refresh)
         inside = {
@@ -51,7 +52,9 @@ class TransactionalBackend(DbtBackend):
                 built = self._run_model(node, attempt, inside)
             if connection.postponed:
                 built = replace(built, detail={**built.detail, "postponed": connection.postponed})
-            hooks_follow = bool(connection.postponed) or inside["post_hook"] != config.post_hook
+            hooks_follow = bool(connection.postponed) or (
+                self.runs_hooks_outside and inside["post_hook"] != config.post_hook
+            )
             return draft.publish(replace(built, hooks_follow=hooks_follow))
 
     def run_post_hooks(self, node: Node, detail: Mapping[str, Any]) -> None:

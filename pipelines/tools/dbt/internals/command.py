@@ -34,7 +34,7 @@ from pipelines.core.errors import PipelinesError, UsageError
 from pipelines.core.implicit import InputList, InputLog
 from pipelines.core.secrets import RedactedStream, redact
 from pipelines.sql.guard import Guard
-from pipelines.tools.dbt.backend import backend_for
+from pipelines.tools.dbt.backend import backend_of
 from pipelines.tools.dbt.internals.guarding import guard_adapter
 from pipelines.tools.dbt.internals.invocation import no_project, profile_of, without_colours
 from pipelines.tools.dbt.internals.patches import Globals, project_globals, swapped_in
@@ -120,13 +120,17 @@ class DbtCommand:
         }
 
     def _graph_patches(self, settings: DbtSettings, loaded: Loaded) -> Globals:
-        overrides = backend_for(settings.connection.type).adapter_overrides
+        overrides = backend_of(settings).adapter_overrides
         config, engine = loaded.guard.scope.names.config, loaded.guard.engine.name
-        scope = TraceScope(config, engine, loaded.project.definitions.code)
+        scope = TraceScope(config, engine, loaded.project.definitions.code, settings.adapter)
 
-        def register(config: Any, *given: Any) -> None:
-            _stock_register(config, *given)
-            adapter: Any = FACTORY.lookup_adapter(config.credentials.type)
+        def register(runtime: Any, *given: Any) -> None:
+            _stock_register(runtime, *given)
+            adapter_type = runtime.credentials.type
+            if overrides.connect:
+                FACTORY.adapters[adapter_type] = overrides.adapter_class(adapter_type)(runtime, given[0])
+                overrides.connect(FACTORY.adapters[adapter_type], loaded.guard.engine, config)
+            adapter: Any = FACTORY.lookup_adapter(adapter_type)
             for catalog in loaded.runner.invocation.catalogs:
                 adapter.add_catalog_integration(catalog)
             guard_adapter(adapter, loaded.guard, overrides)

@@ -33,6 +33,8 @@ _COMMON_API_WRITES = {
 def guard_adapter(adapter: Any, guard: Guard, overrides: AdapterOverrides) -> None:
     """From now on, all that this adapter sends or writes passes `guard`. A refusal is an error of dbt's."""
     adapter.branch_guard = guard
+    if overrides.connect:
+        return
     if isinstance(adapter.connections, SQLConnectionManager):
         _guard_connections(adapter.connections, guard)
         api_writes = overrides.api_writes

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import chdir, contextmanager
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,11 +42,14 @@ from dbt_common.events.event_manager_client import ctx_set_event_manager, get_ev
 from dbt_common.exceptions import DbtBaseException
 from dbt_common.invocation import reset_invocation_id
 
+from pipelines.core.config import Config
+from pipelines.core.engine import Engine
 from pipelines.core.errors import UsageError
 from pipelines.core.footprint import Footprint
 from pipelines.core.turns import opened
 from pipelines.files import line_with
 from pipelines.tools.dbt.code_hashes import ParseInputs
+from pipelines.tools.dbt.dialect import Dialect
 from pipelines.tools.dbt.internals import tracing
 from pipelines.tools.dbt.internals.patches import Globals, project_globals, swapped_in
 from pipelines.tools.dbt.settings import DbtSettings
@@ -65,6 +69,13 @@ class AdapterOverrides(NamedTuple):
     needs_project_folder: bool = False  # it opens relative paths against this process's working directory
     # The adapter's methods that write other than by SQL. Each gives what a call writes, from its arguments.
     api_writes: Mapping[str, Callable[[Mapping[str, Any]], Iterable[Any]]] = {}
+    # Set if the mixin runs all statements on our engine, and past `adapter.branch_guard`.
+    connect: Callable[[Any, Engine, Config], None] | None = None
+
+    def adapter_class(self, adapter_type: str) -> Any:
+        stock: Any = FACTORY.get_adapter_class_by_name(adapter_type)
+        # dbt finds an adapter's package by its class's name.
+        return type(stock)(stock.__name__, (self.mixin, stock), {}) if self.mixin else stock
 
 
 class _LogForwarder(EventManager):
@@ -118,7 +129,7 @@ def _project_errors(settings: DbtSettings, file: str = "") -> Iterator[None]:
     try:
         yield
     except (DbtBaseException, RuntimeError, UnicodeDecodeError) as error:  # a cycle is a RuntimeError
-        extra, message = settings.connection.type, without_colours(error)
+        extra, message = settings.adapter.type, without_colours(error)
         if "Could not find adapter type" in message:
             raise UsageError(
                 f"dbt on {extra} needs dagster-sql-pipelines' [{extra}] extra. Install it."
@@ -133,7 +144,7 @@ def _project_errors(settings: DbtSettings, file: str = "") -> Iterator[None]:
 
 
 def profile_of(settings: DbtSettings, threads: int | None = None) -> Profile:
-    target = settings.connection.dbt_profile(settings.schema)
+    target = settings.adapter.dbt_profile(settings.schema)
     own_threads = target.pop("threads", settings.connection.threads)
     credentials = Profile._credentials_from_profile(target, "pipelines", settings.target)
     return Profile.from_credentials(credentials, threads or own_threads, "pipelines", settings.target)
@@ -229,10 +240,7 @@ class Invocation:
             get_event_manager().require_warn_or_error_handling = handles_all
             adapter_type = self.config.credentials.type
             if not self.adapter:
-                stock: Any = FACTORY.get_adapter_class_by_name(adapter_type)
-                if mixin := self.overrides.mixin:  # dbt finds an adapter's package by its class's name
-                    stock = type(stock)(stock.__name__, (mixin, stock), {})
-                self.adapter = stock(self.config, get_mp_context())
+                self.adapter = self.overrides.adapter_class(adapter_type)(self.config, get_mp_context())
                 self.adapter.set_macro_context_generator(generate_runtime_macro_context)
                 for catalog in self.catalogs:
                     with _project_errors(self.settings, "catalogs.yml"):
@@ -278,7 +286,8 @@ class Invocation:
 
 def run_deps(settings: DbtSettings) -> None:
     """Does what `dbt deps` does."""
-    invocation = Invocation(settings, AdapterOverrides(), Command.DEPS)
+    # Installing packages needs no translation, and so no other adapter.
+    invocation = Invocation(replace(settings, dialect=Dialect()), AdapterOverrides(), Command.DEPS)
     if invocation.project.packages.packages:
         # dbt moves to the project's folder by itself, and `chdir` is here to move back.
         with invocation.active(), _project_errors(settings), chdir(settings.folder):

@@ -60,7 +60,7 @@ class DbtRenderer:
         with self._invocation.active():
             builds = (False, True) if node.incremental else (False,)
             texts = [self._compile(node, model, exists) for exists in builds]
-        dialect = self._invocation.settings.connection.capabilities.dialect
+        dialect = self._invocation.settings.adapter.capabilities.dialect
         return Queries(list(dict.fromkeys(texts)), dialect, self._key_of, _added_columns(model))
 
     def _compile(self, node: Node, model: Any, exists: bool) -> str:

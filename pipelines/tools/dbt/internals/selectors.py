@@ -22,7 +22,7 @@ from dbt_common.exceptions import DbtBaseException
 from pipelines.core.errors import UsageError, suggest
 from pipelines.core.graph import Check, CheckKind, Node, Step, reachable
 from pipelines.core.workspace import WorkspaceView
-from pipelines.tools.dbt.backend import backend_for
+from pipelines.tools.dbt.backend import backend_of
 from pipelines.tools.dbt.internals.invocation import Invocation, no_project, without_colours
 from pipelines.tools.dbt.project import DbtProject
 
@@ -35,7 +35,7 @@ class _Project:
 
     def __init__(self, project: DbtProject, steps: Iterable[Step], state: Path | None) -> None:
         settings = project.settings
-        self.invocation = Invocation(settings, backend_for(settings.connection.type).adapter_overrides)
+        self.invocation = Invocation(settings, backend_of(settings).adapter_overrides)
         with self.invocation.active():
             manifest, previous = project.manifest(), None
             if state:

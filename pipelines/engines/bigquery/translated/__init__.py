@@ -1,0 +1,1 @@
+"""dbt-bigquery projects on DuckDB: dbt-bigquery's own macros write the SQL, and `googlesql` translates it."""
