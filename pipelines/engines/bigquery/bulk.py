@@ -3,7 +3,7 @@
 import datetime
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Any, cast
 
@@ -22,10 +22,12 @@ from pipelines.engines.bigquery.partitions import Partitions
 from pipelines.engines.bigquery.target import STAGED_LIFETIME, WHOLE_LAYOUT, Target
 from pipelines.engines.bigquery.values import column_type
 from pipelines.tools.transfer import types
-from pipelines.tools.transfer.bulk import HASH_LIMIT, Bulk, Touched, in_tables
+from pipelines.tools.transfer.bulk import HASH_LIMIT, Bulk, Touched, among, in_tables
 
 _PAGE_ROWS = 50_000  # BigQuery also ends a page by its size
 _FILE_BYTES = 1_000_000_000  # each file is a load job, and a table takes 1,500 a day
+_LISTABLE = ("TABLE", "SNAPSHOT")
+_MOST_BYTES_TO_LIST = 100_000_000  # a larger table is searched with a query, which is billed
 _GONE = "pipelines_gone"
 _NOT_IN_A_COLUMN_NAME = re.compile(r'[!"$()*,./;?@[\\\]^`{}~]')
 _SAME = {
@@ -116,8 +118,7 @@ class BigQueryBulk(Bulk[BigQueryEngine]):
     _pruning: dict[Relation, str] = {}  # for the next merge into a table, a condition on its rows
 
     def schema(self, relation: Relation, *, native: bool = False) -> pa.Schema:
-        with self.engine.api.errors():
-            columns = self.engine.catalog.get(relation).schema
+        columns = self._table(relation).schema
         return pa.schema(
             self._fitted(relation, column.name)
             if column.field_type == "BIGNUMERIC" and column.mode != "REPEATED" and not column.precision
@@ -148,11 +149,38 @@ class BigQueryBulk(Bulk[BigQueryEngine]):
     def read(self, sql: str, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         yield from self._rows_of(self.engine.run_job(sql).destination, schema)
 
-    def _rows_of(self, result: bigquery.TableReference, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    def sample_schema(self, relation: Relation, *, native: bool) -> pa.Schema:
+        return pa.schema(map(_arrow_field, self._table(relation).schema))
+
+    def sample(self, relation: Relation, schema: pa.Schema, rows: int) -> pa.Table:
+        """Listing a table's rows is free, while a query with LIMIT is billed for all of them."""
+        table = self._table(relation)
+        if table.table_type not in _LISTABLE:
+            return super().sample(relation, schema, rows)
+        return pa.Table.from_batches(self._rows_of(table.reference, schema, rows), schema)
+
+    def matching(
+        self, relation: Relation, schema: pa.Schema, column: str, values: Collection[str]
+    ) -> pa.Table:
+        table = self._table(relation)
+        if table.table_type not in _LISTABLE or (table.num_bytes or 0) > _MOST_BYTES_TO_LIST:
+            return super().matching(relation, schema, column, values)
+        pages = (pa.Table.from_batches([page]) for page in self._rows_of(table.reference, schema))
+        return pa.concat_tables([schema.empty_table(), *(among(page, column, values) for page in pages)])
+
+    def _table(self, relation: Relation) -> bigquery.Table:
+        with self.engine.api.errors():
+            return self.engine.catalog.get(relation)
+
+    def _rows_of(
+        self, result: bigquery.TableReference, schema: pa.Schema, most: int | None = None
+    ) -> Iterator[pa.RecordBatch]:
         api = self.engine.api
         with api.errors():
             columns = list(map(_unparsed, api.call(api.client.get_table, result).schema))
-            rows = api.call(api.client.list_rows, result, selected_fields=columns, page_size=_PAGE_ROWS)
+            rows = api.call(
+                api.client.list_rows, result, selected_fields=columns, page_size=_PAGE_ROWS, max_results=most
+            )
             for page in rows.to_arrow_iterable():
                 arrays = [self._cast(page[place], field) for place, field in enumerate(schema)]
                 yield pa.RecordBatch.from_arrays(arrays, schema=schema)

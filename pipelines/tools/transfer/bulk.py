@@ -18,11 +18,12 @@ COALESCE, IN lists, GROUP BY, HAVING, LIMIT, UNION ALL, subqueries in FROM, and 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Generic, NamedTuple, TypeVar
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipelines.config.registry import engine_spec
 from pipelines.core.builder import Built
@@ -38,6 +39,7 @@ Decimals = Mapping[str, Sequence[int]]  # a precision and a scale, by column
 
 HASH_LIMIT = 2**44  # low enough that the hashes of a bucket add up within 64 bits
 BATCH_BYTES = 16_000_000
+_MOST_VALUES = 10_000  # in one IN list
 
 
 class Conflict(EngineError):
@@ -138,6 +140,32 @@ class Bulk(ABC, Generic[AnEngine]):
         if is_whole and self.to_json:
             return f"{self.to_json}({column})"
         return f"CAST({column} AS {self.engine.text_type})"
+
+    # As the source of a sample, which is held in memory
+
+    def sample_schema(self, relation: Relation, *, native: bool) -> pa.Schema:
+        """Like `schema`, for an engine that can spare a scan by giving a wider type."""
+        return self.schema(relation, native=native)
+
+    def sample(self, relation: Relation, schema: pa.Schema, rows: int) -> pa.Table:
+        """Any `rows` of a table or view, or all of them if it has fewer."""
+        return self._selected(relation, schema, f"LIMIT {rows}")
+
+    def matching(
+        self, relation: Relation, schema: pa.Schema, column: str, values: Collection[str]
+    ) -> pa.Table:
+        """The rows that have one of `values` in a column. Each value is Arrow's text for it."""
+        field = schema.field(column)
+        literals = [self.literal(field, text) for text in sorted(values) if _can_be(field.type, text)]
+        lists = (", ".join(literals[at : at + _MOST_VALUES]) for at in range(0, len(literals), _MOST_VALUES))
+        found = (
+            self._selected(relation, schema, f"WHERE {self.listed([column])} IN ({each})") for each in lists
+        )
+        return pa.concat_tables([schema.empty_table(), *found])
+
+    def _selected(self, relation: Relation, schema: pa.Schema, clause: str) -> pa.Table:
+        sql = f"SELECT {self.listed(schema.names)} FROM {self.engine.render(relation)} {clause}"
+        return pa.Table.from_batches(self.read(sql, schema), schema)
 
     # As a destination
 
@@ -255,6 +283,18 @@ class Bulk(ABC, Generic[AnEngine]):
             f"Column '{column}' cannot be transferred on engine '{self.engine.name}': {reason.rstrip('.')}. "
             "Cast it to another type in the source, or leave it out."
         )
+
+
+def _can_be(kind: pa.DataType, text: str) -> bool:
+    with suppress(pa.ArrowException):
+        return pa.scalar(text).cast(kind).is_valid
+    return False
+
+
+def among(rows: pa.Table, column: str, values: Collection[str], *, invert: bool = False) -> pa.Table:
+    """The rows whose column, as text, is one of `values`, or with `invert` the others."""
+    found = pc.is_in(rows[column].cast(pa.string()), pa.array(list(values), pa.string()))
+    return rows.filter(pc.invert(found) if invert else found)
 
 
 def bulk_for(engine: Engine) -> Bulk:

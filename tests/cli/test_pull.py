@@ -1,0 +1,156 @@
+import json
+from decimal import Decimal
+
+import pytest
+import tomlkit
+from click.testing import CliRunner
+
+from pipelines.cli import cli
+from pipelines.core.errors import UsageError
+from tests.support.servers import bigquery, open_engine
+
+SOURCES = """
+sources:
+  - name: raw
+    schema: "{{ 'live' if target.name == 'prod' else 'raw' }}"
+    tables:
+      - name: items
+        columns:
+          - name: order_id
+            data_tests: [relationships: {arguments: {to: "source('raw', 'orders')", field: id}}]
+      - name: orders
+        columns:
+          - name: customer
+            data_tests: [relationships: {arguments: {to: "source('raw', 'customers')", field: id}}]
+      - name: customers
+        columns:
+          - name: referrer
+            data_tests: [relationships: {arguments: {to: "source('raw', 'customers')", field: id}}]
+      - {name: events, identifier: "events_*"}
+"""
+
+
+def shop(project, production):
+    config = {
+        "engines": {"wh": {"type": "duckdb"}},
+        "projects": {"shop": {"path": "shop"}},
+        "env": {"prod": {"engines": {"wh": production}}},
+    }
+    project.write(
+        {
+            "pipelines.toml": tomlkit.dumps(config),
+            "shop/dbt_project.yml": "name: shop\nprofile: shop",
+            "shop/models/sources.yml": SOURCES,
+            "shop/models/seen.sql": "select count(*) as n from {{ source('raw', 'events') }}",
+            "shop/models/sold.sql": "select * from {{ source('raw', 'items') }}",
+        }
+    )
+
+
+@pytest.fixture
+def pull(project, monkeypatch):
+    monkeypatch.chdir(project.root)
+
+    def run(*arguments, status=0):
+        project.close()
+        done = CliRunner().invoke(
+            cli, ["pull", "--from", "prod", "--json", *arguments], catch_exceptions=False
+        )
+        assert done.exit_code == status, done.output
+        assert "Reading wh/raw/" in done.stderr
+        return json.loads(done.stdout)
+
+    return run
+
+
+def orphans(project):
+    joins = [
+        ("items", "order_id", "orders"),
+        ("orders", "customer", "customers"),
+        ("customers", "referrer", "customers"),
+    ]
+    return [
+        row
+        for child, column, parent in joins
+        for row in project.sql("wh", f"FROM raw.{child} WHERE {column} NOT IN (SELECT id FROM raw.{parent})")
+    ]
+
+
+def test_samples_join_and_only_pulled_tables_are_replaced(project, pull):
+    shop(project, {"type": "duckdb", "path": "remote.duckdb"})
+    production = open_engine({"type": "duckdb", "path": project.root / "remote.duckdb"})
+    production.execute(
+        "CREATE SCHEMA live;"
+        "CREATE TABLE live.items AS SELECT 20000 - n AS order_id, {'a': [n::HUGEINT]} AS s "
+        "FROM range(12000) t(n);"
+        "CREATE TABLE live.orders AS SELECT n::INT AS id, 'c''' || n % 500 AS customer "
+        "FROM range(20001) t(n);"
+        "CREATE TABLE live.customers AS SELECT 'c''' || n AS id, if(n = 499, 'c''250', NULL) AS referrer "
+        "FROM range(500) t(n);"
+        "CREATE TABLE live.events_1 AS SELECT 1 AS v; CREATE TABLE live.events_2 AS FROM range(50) t(v)"
+    )
+    assert "pipelines pull" in project.build("wh/main/sold").failed["wh/main/sold"]
+
+    assert pull("--select", "sold")["pulled"] == {
+        "wh/raw/customers": 500,
+        "wh/raw/items": 10_000,
+        "wh/raw/orders": 10_000,
+    }
+    assert orphans(project) == []
+    assert project.sql("wh", "SELECT DISTINCT typeof(s) AS t FROM raw.items") == [
+        {"t": "STRUCT(a HUGEINT[])"}
+    ]
+    assert project.build("wh/main/sold").ok
+
+    counts = {"wh/raw/customers": 6, "wh/raw/events_*": 5, "wh/raw/items": 5, "wh/raw/orders": 5}
+    assert pull("--rows", "5")["pulled"] == counts
+    assert orphans(project) == []
+
+    production.execute("DROP TABLE live.events_1; DROP TABLE live.customers")
+    project.sql("wh", "CREATE OR REPLACE TABLE raw.items AS SELECT 'mine' AS v")
+    outcome = pull("--rows", "0", status=1)
+    assert outcome["pulled"] == {"wh/raw/events_*": 0, "wh/raw/orders": 0}
+    assert "was not made by `pipelines pull`" in outcome["failed"]["wh/raw/items"]
+    assert "does not exist in 'prod'" in outcome["failed"]["wh/raw/customers"]
+    assert project.sql("wh", "FROM raw.items") == [{"v": "mine"}]
+    assert set(project.workspace.engine("wh").tables("raw")) == {"customers", "events_2", "items", "orders"}
+    assert production.schemas() == {"live", "main"}
+
+
+def test_it_writes_neither_to_production_nor_to_the_database_that_it_reads(project, pull, monkeypatch):
+    shop(project, {"type": "duckdb"})
+    with pytest.raises(UsageError, match="same database"):
+        pull()
+    monkeypatch.setenv("PIPELINES_ENV", "prod")
+    with pytest.raises(UsageError, match="writes to the environment in use"):
+        pull()
+
+
+def test_bigquerys_tables_keep_their_types_and_cost_no_job(project, pull, monkeypatch):
+    shop(project, settings := bigquery.settings())
+    production = open_engine(settings)
+    production.create_schema("live")
+    wide = (
+        "NUMERIC '1.5' AS n, TIMESTAMP '2024-01-01' AS t, [STRUCT('k' AS key, STRUCT(2 AS i) AS value)] AS p"
+    )
+    for table, query in {
+        "items": "SELECT 9 AS order_id, BIGNUMERIC '0.25' AS big",
+        "orders": "SELECT id, 'c' AS customer FROM UNNEST(GENERATE_ARRAY(1, 9)) AS id",
+        "customers": "SELECT 'c' AS id, CAST(NULL AS STRING) AS referrer",
+        "events_1": f"SELECT {wide}",
+        "events_2": f"SELECT {wide}, DATETIME '2024-01-01' AS added",
+    }.items():
+        production.execute(f"CREATE TABLE `{settings['project']}.live.{table}` AS {query}")
+    monkeypatch.setattr("pipelines.engines.bigquery.jobs.Jobs.run", lambda *_, **__: pytest.fail("a job"))
+
+    assert pull("--rows", "2")["pulled"]["wh/raw/orders"] == 2
+    assert orphans(project) == []
+    assert project.sql("wh", "SELECT big FROM raw.items") == [{"big": Decimal("0.25")}]
+    assert {row["column_name"]: row["column_type"] for row in project.sql("wh", "DESCRIBE raw.events_2")} == {
+        "n": "DECIMAL(38,9)",
+        "t": "TIMESTAMP WITH TIME ZONE",
+        "p": 'STRUCT("key" VARCHAR, "value" STRUCT(i BIGINT))[]',
+        "added": "TIMESTAMP",
+    }
+    assert project.build().ok
+    assert project.sql("wh", "FROM main.seen") == [{"n": 2}]
