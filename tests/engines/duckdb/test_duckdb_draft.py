@@ -124,7 +124,7 @@ def test_a_column_change_that_breaks_an_outside_view_is_refused(mart, tool):
 
 
 def test_the_catalog_is_not_read_for_each_model(mart, monkeypatch):
-    monkeypatch.setattr("pipelines.engines.duckdb.file._LONGEST_HOLD_SECONDS", 600)
+    monkeypatch.setattr("pipelines.engines.duckdb.file._HOLD_SECONDS", 600)
     mart.dbt({f"models/m{n}.sql": dbt_model(ALL, materialized="table") for n in range(4)}).syncs()
     mart.sql("insert into raw.orders values (3, 30)")
     reads, read = [], attachments._indexes
