@@ -172,7 +172,8 @@ def test_a_sensor_runs_the_asset_between_two_models_and_keeps_it_from_the_worker
     assert not is_standard(merged(project, executor=dg.multiprocess_executor).get_repository_def())
 
 
-def test_conditions_fire_behind_a_view_and_an_owned_stream_gets_no_event_of_ours(project):
+def test_conditions_fire_behind_a_view_and_an_owned_stream_gets_no_event_of_ours(project, monkeypatch):
+    monkeypatch.setattr("pipelines.sensors.staleness.stopped_sensors", lambda *_: {"db_raw_orders"})
     shop(project, {"shown": "select id from " + ORDERS}, STREAM)
     loader = dg.asset(key=key("orders"))(lambda: None)
     export = dg.asset(name="export", deps=[key("shown")], automation_condition=dg.AutomationCondition.eager())
@@ -185,6 +186,7 @@ def test_conditions_fire_behind_a_view_and_an_owned_stream_gets_no_event_of_ours
         def is_requested():
             nonlocal cursor
             daemon.tick()
+            daemon.tick("source_freshness")  # which takes the stream's sensor to be off
             daemon.tick("new_data_behind_views")
             result = dg.evaluate_automation_conditions(definitions, instance, cursor=cursor)
             cursor = result.cursor
