@@ -4,8 +4,12 @@ import datetime
 
 from dbt.clients.jinja import MacroGenerator
 from dbt.context.providers import generate_runtime_model_context
+from dbt.contracts.graph.model_config import ModelConfig
+from dbt.contracts.graph.unparsed import UnparsedModelUpdate
+from dbt_common.behavior_flags import Behavior
 from dbt_common.clients import agate_helper
 from dbt_common.events.types import Note
+from mashumaro.jsonschema import build_json_schema
 
 from pipelines.tools.dbt.internals.patches import project_globals, swapped_in
 from pipelines.tools.dbt.internals.speedups import speedups
@@ -84,3 +88,15 @@ def test_events_and_query_results_are_as_dbt_makes_them():
         patched = made()
     assert patched == made()
     assert patched[:2] == (({"msg": "hello"}, "after"), (1, "005", datetime.date(2024, 1, 2), ""))
+
+
+def test_schemas_and_behaviour_flags_are_as_dbt_makes_them():
+    def made():
+        flag = Behavior([{"name": "new", "default": True, "description": "It is new."}], {}).new
+        schemas = [build_json_schema(each).to_dict() for each in (ModelConfig, UnparsedModelUpdate)]
+        return flag._behavior_change_event.flag_source, schemas
+
+    with swapped_in(project_globals()):
+        patched = made()
+    assert patched == made()
+    assert patched[0] == __name__

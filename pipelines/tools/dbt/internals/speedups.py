@@ -1,11 +1,14 @@
 """The patches of dbt that only save time. `python -m benchmarks.dbt_patches` measures each."""
 
+import sys
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from types import CodeType
 from typing import Any
 
 import agate
+import mashumaro.jsonschema.schema
+from dbt_common import behavior_flags
 from dbt_common.clients import agate_helper, jinja
 from dbt_common.events.base_types import BaseEvent
 
@@ -14,6 +17,7 @@ from pipelines.tools.dbt.internals import lazy_context
 _MOST_TEMPLATES = 20_000
 _stock_compile = jinja.MacroFuzzEnvironment.compile
 _stock_type_tester = lru_cache(256)(agate_helper.build_type_tester)
+_stock_default = mashumaro.jsonschema.schema._default
 _stock_init_event = BaseEvent.__init__
 _stock_get, _stock_set = BaseEvent.__getattr__, BaseEvent.__setattr__
 
@@ -33,6 +37,28 @@ def speedups() -> dict[str, dict[tuple[Any, str], Any]]:
             (agate_helper, "empty_table"): partial(agate.Table, (), column_types=()),
         },
     }
+
+
+def startup_speedups() -> dict[tuple[Any, str], Any]:
+    """These save time once in a process, which is much of a short command's."""
+    return {
+        (mashumaro.jsonschema.schema, "_default"): _serialized_default,
+        (behavior_flags.BehaviorFlagRendered, "_default_source"): staticmethod(_flags_module),
+    }
+
+
+def _serialized_default(field_type: Any, value: Any, config: Any) -> Any:
+    """To put a field's default into one of dbt's JSON schemas, mashumaro would compile a class."""
+    is_plain = value is None or type(value) in (bool, int, str)
+    return value if is_plain else _stock_default(field_type, value, config)
+
+
+def _flags_module() -> str:
+    """The module that sets up a behaviour flag. dbt would look up the file of every loaded module."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals["__name__"] == behavior_flags.__name__:
+        frame = frame.f_back
+    return frame.f_globals["__name__"]
 
 
 def _caching_compile() -> object:
