@@ -3,7 +3,9 @@
 import base64
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, TextIO, TypeVar
+from urllib.parse import unquote
 
 Value = TypeVar("Value")
 
@@ -18,7 +20,15 @@ SECRET_NAME = re.compile(
     r"(API|ACCESS|ACCOUNT|PRIVATE|SECRET|SIGNING|ENCRYPTION)_?KEY)$",
     re.IGNORECASE,
 )
-_PASSWORD_IN_URL = re.compile(r"://[^\s/:@]*:([^\s/]+)@")
+# A password within a URL, a URL's query, or a connection string.
+_IN_AN_ADDRESS = re.compile(
+    r"://[^\s/:@]*:([^\s/]+)@"
+    r"|(?:^|(?<=[\s;?&]))(?:\w*(?:password|secret|token)|passwd|pwd|api_?key|accountkey|sig)="
+    r"(?:'([^']+)'|\{([^}]+)\}|([^\s&;]+))",
+    re.IGNORECASE,
+)
+_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----")
+_BASE64 = re.compile(r"[A-Za-z0-9+/\s]{200,}=*\s*")
 # What stands before a password in SQL, JSON, a connection string or a URL.
 _AS_A_CREDENTIAL = (
     r"""((?:pass(?:word|wd)?|pwd|secret|token|api_?key)\\?["']?(?:\s*[=:]\s*\\?["']?|\s+E?')|://[^\s/:@]*:)"""
@@ -123,13 +133,28 @@ def register_secret(value: str, *, is_public: bool = False) -> None:
 
 
 def register_named_secrets(values: Mapping[str, Any]) -> None:
-    """Registers the variables or vars that are named like secrets, and the passwords in any URLs."""
+    """Registers the variables or vars that are named like secrets, and the secrets that any others hold."""
     for name, value in values.items():
         if isinstance(value, Mapping):
             register_named_secrets(value)
         elif isinstance(value, str):
-            for secret in [value] if SECRET_NAME.search(str(name)) else _PASSWORD_IN_URL.findall(value):
+            if SECRET_NAME.search(str(name)):
+                register_secret(value)
+            for secret in _secrets_in(value):
                 register_secret(secret)
+
+
+def _secrets_in(text: str) -> list[str]:
+    """An address's passwords, also as a driver decodes them, or a private key, which may be in base64."""
+    forms = [text]
+    if _BASE64.fullmatch(text):
+        with suppress(ValueError):
+            forms.append(base64.b64decode(text).decode())
+    if _PRIVATE_KEY.search(forms[-1]):
+        # Its lines are hidden one by one too, however JSON or a path has joined them.
+        return [*forms, *re.findall(r"[A-Za-z0-9+/]{40,}", forms[-1].replace("\\n", "\n"))]
+    written = ["".join(groups) for groups in _IN_AN_ADDRESS.findall(text)]
+    return [*written, *map(unquote, written)]
 
 
 def has_secret(values: Iterable[str | None]) -> bool:

@@ -81,3 +81,29 @@ def test_a_librarys_error_is_replaced_only_if_it_shows_a_secret():
     assert redacted(error) is error
     error.__cause__ = ValueError(SECRET)
     assert "ValueError: ***" in str(redacted(error))
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "postgres://al:Zq7%40x9k@db/shop",
+        "host=db user=al password=Zq7@x9k sslmode=require",
+        "host=db password='Zq7@x9k'",
+        "Server=db;Uid=al;Pwd={Zq7@x9k};",
+        "https://example.com/v1?user=al&access_token=Zq7%40x9k&page=1",
+    ],
+)
+def test_the_password_in_an_address_is_hidden_under_any_name(address):
+    register_named_secrets({"CRM": address, "FILTER": "max_tokens=1500 and token_id=1600"})
+    assert "Zq7" not in redact(address)
+    assert redact("Zq7@x9k failed for al after 1500 or 1600") == "*** failed for al after 1500 or 1600"
+
+
+@pytest.mark.parametrize("encode", [str, lambda text: base64.b64encode(text.encode()).decode()])
+def test_a_private_key_is_hidden_under_any_name(encode):
+    lines = ["Ab1/" * 16, "Cd2+" * 16]
+    pem = "\n".join(["-----BEGIN PRIVATE KEY-----", *lines, "-----END PRIVATE KEY-----"])
+    register_named_secrets({"GOOGLE_CREDENTIALS": (value := encode(json.dumps({"private_key": pem})))})
+    assert has_secret([value])
+    assert redact(f"No such file: {value}") == "No such file: ***"
+    assert not any(line in redact(pem) for line in lines)
