@@ -1,13 +1,12 @@
 """Finds and drops branches' schemas. Only what a branch has recorded is ever dropped."""
 
-import socket
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pipelines.branches.git import existing_branches, in_ci, local_branches, visited_branches
-from pipelines.branches.identity import Origin, clone_id, creator, owner_of, repositories
+from pipelines.branches.identity import Origin, clone_id, creator, is_still_at, owner_of, repositories
 from pipelines.branches.names import Owner
 from pipelines.branches.ownership import BranchRecord, Ownership, Schema
 from pipelines.branches.resolve import clean_marker, ownerships
@@ -91,10 +90,9 @@ def of_gone_branches(workspace: WorkspaceView, current: str, *, anyone: bool) ->
 def _is_gone_from_other_clone(record: BranchRecord) -> bool:
     """A branch that was never pushed is absent from the remotes even while someone works on it."""
     origin = record.origin
-    if origin.host == socket.gethostname() and Path(origin.folder).is_absolute():
+    if origin.checked_out and not record.owner.ci and is_still_at(origin):
         with suppress(UsageError, OSError):
-            if not record.owner.ci and (Path(origin.folder) / "HEAD").is_file():
-                return record.owner.branch not in local_branches(Path(origin.folder))
+            return record.owner.branch not in local_branches(Path(origin.folder))
     return origin.pushed
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from pipelines.branches.git import common_dir, git, in_ci
+from pipelines.branches.git import common_dir, current_branch, git, in_ci
 from pipelines.branches.names import Owner
 from pipelines.core.errors import UsageError
 from pipelines.core.fingerprints import fingerprint
@@ -45,6 +45,7 @@ class Origin:
     folder: str = ""  # the clone's .git
     repository: str = ""  # a hash of the address that the branch is pushed to
     pushed: bool = False
+    checked_out: bool = False  # git was on that branch, so the name was not just a variable's value
 
 
 def user() -> str:
@@ -88,6 +89,12 @@ def _clone_id(shared: Path) -> str:
         return _stored_id(file)[0] or fingerprint(socket.gethostname(), str(shared))
 
 
+def is_still_at(origin: Origin) -> bool:
+    """Whether that clone is on this machine, in the folder that it had."""
+    is_here = origin.host == socket.gethostname() and Path(origin.folder).is_absolute()
+    return is_here and _stored_id(Path(origin.folder, _ID_FILE))[0] == origin.clone
+
+
 def _stored_id(file: Path) -> tuple[str, str]:
     """The id, and the folder that the file was written in."""
     with suppress(OSError):
@@ -99,15 +106,16 @@ def _stored_id(file: Path) -> tuple[str, str]:
 def origin_of(folder: Path, branch: str) -> Origin:
     if not (shared := common_dir(folder)):
         return Origin()
-    repository, pushed = "", False
+    repository, pushed, checked_out = "", False, False
     with suppress(UsageError):  # building needs no git program
+        checked_out = current_branch(folder, {}) == branch
         remotes = _remotes(folder)
         tracked = git(folder, "for-each-ref", "--format=%(refname)", "refs/remotes/").split("\n")
         holding = [name for name in remotes if f"refs/remotes/{name}/{branch}" in tracked]
         name = min(holding or remotes, key=lambda name: name != "origin", default=None)
         repository = remotes[name] if name else address(str(shared), folder)
         pushed = bool(holding) or in_ci()
-    return Origin(clone_id(folder), socket.gethostname(), str(shared), repository, pushed)
+    return Origin(clone_id(folder), socket.gethostname(), str(shared), repository, pushed, checked_out)
 
 
 def repositories(folder: Path) -> set[str]:

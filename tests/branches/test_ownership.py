@@ -149,6 +149,21 @@ def test_gone_takes_only_this_repositorys_branches_that_are_known_to_be_gone(tea
     assert team.authors() == ["billing", "unpushed", "worktree"]
 
 
+def test_gone_leaves_a_name_that_was_no_git_branch_and_a_clone_that_has_moved(team, monkeypatch):
+    origin = team.repository("orders")
+    mine, named, moving = (team.clone(origin, name) for name in ("mine", "named", "moving"))
+    with monkeypatch.context() as patch:
+        patch.setenv("PIPELINES_BRANCH", "sandbox")
+        named.build_as("sandbox")
+    named.build_as("finished", "finished")
+    named.delete("finished")
+    moving.build_as("moved", "unpushed")
+    moving.root.rename(team.folder / "moved")
+    team.clone(origin, "moving")
+    assert "Left branch 'sandbox'" in mine.clean("--gone", "--anyone")
+    assert team.authors() == ["moved", "sandbox"]
+
+
 def test_the_first_releases_schemas_go_to_the_user_and_the_repository_that_made_them(team, monkeypatch):
     shop, billing = team.repository("orders"), team.repository("invoices")
     for clone, branch in ((shop, "finished"), (shop, "fix"), (billing, "in-progress")):
