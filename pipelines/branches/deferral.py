@@ -65,6 +65,7 @@ def deferral_for(workspace: WorkspaceView, changed: Collection[str]) -> Deferral
             for key in step.reads
             if graph.nodes[key].state_engine
         }
+        bound |= {key for step in running for key in step.also_writes}  # it may not write production's
         added = (bound & built) - own | _absent(workspace, read - own)
     with_history = [graph.nodes[key] for key in own & built if graph.nodes[key].keeps_history]
     return Deferral(

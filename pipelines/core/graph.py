@@ -78,6 +78,7 @@ class Definition:
     state_engine: str = ""  # the engine that keeps its record, if its key names no table
     runs_with: tuple[str, ...] = ()  # ids of the steps that one function runs together with it
     implicit: tuple[Input, ...] = ()  # the implicit inputs that can be told without running it
+    also_writes: tuple[str, ...] = ()  # keys of the other tables that its hooks or operations may write
 
 
 @dataclass(frozen=True, eq=False)

@@ -121,6 +121,37 @@ def test_new_checks_moved_sources_and_missing_tables_count_as_differences(projec
     assert total(shop, "feat_reports") == 50
 
 
+def test_a_branch_gets_its_own_copy_of_what_its_hooks_and_operations_write(project, monkeypatch):
+    hook = "insert into {{ ref('audit') }} select count(*) from {{ ref('orders') }}"
+    hooked = f'{{{{ config(post_hook="{hook}") }}}} {LARGE}'
+    purge = "config { type: 'operations' } DELETE FROM ${ref('days')} WHERE day = %d"
+    log = TABLE + "select 0 as n where false"
+    shop = open_shop(project).write(
+        {
+            "dbt/models/audit.sql": log,
+            "dbt/models/large_orders.sql": hooked + "15",
+            "dbt/dbt_packages/kit/dbt_project.yml": "name: kit\non-run-end: '{{ kit.upload() }}'",
+            "dbt/dbt_packages/kit/models/runs.sql": log,
+            "dbt/dbt_packages/kit/macros/upload.sql": "{% macro upload() %}{% if execute %}"
+            "{% set node = graph.nodes.values() | selectattr('name', 'eq', 'runs') | first %}"
+            "insert into {{ node.relation_name }} values (1){% endif %}{% endmacro %}",
+            "sqlx/definitions/days.sqlx": "config { type: 'table' } SELECT 1 AS day UNION ALL SELECT 2",
+            "sqlx/definitions/purge.sqlx": purge % 0,
+        }
+    )
+    deferring(shop, monkeypatch)
+    tables = ("sales.audit", "sales.runs", "reports.days")
+
+    def counts(prefix):
+        return [shop.sql("db", f"SELECT count(*) AS n FROM {prefix}{table}")[0]["n"] for table in tables]
+
+    before = counts("")
+    assert synced(shop) == []
+    shop.write({"dbt/models/large_orders.sql": hooked + "25", "sqlx/definitions/purge.sqlx": purge % 1})
+    assert "orders" not in synced(shop)
+    assert (counts("feat_"), counts("")) == ([1, 1, 1], before)
+
+
 @pytest.mark.parametrize("engine_type", engine_types())
 def test_each_edit_of_an_incremental_starts_from_productions_rows(
     project, engine_type, tmp_path, monkeypatch

@@ -166,6 +166,7 @@ class FragmentBuilder:
             gates=gates,
             code_hash=_code_hash(action),
             implicit=() if external else self.implicit.of(action),
+            also_writes=() if external else self.implicit.written_by(action),
             clock_interval=model_clock_interval(_tagged(action, "clock_interval"), action.file),
             unique_key=action.unique_key,
             publish=next((way for way in PUBLISH if f"publish:{way}" in spec.get("tags", ())), None),

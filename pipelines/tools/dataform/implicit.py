@@ -28,6 +28,11 @@ class ImplicitInputs:
         tables = (self._table(key) for key in dict.fromkeys(keys) if key != action.key)
         return (*(table_input(InputKind.ROWS, table) for table in tables), *found.others)
 
+    def written_by(self, action: Action) -> tuple[str, ...]:
+        """The keys of the tables that its operations write."""
+        tables = self._scan(action).written if action.operations else ()
+        return tuple(self._actions.key(table) for table in tables if table.schema)
+
     def _scan(self, action: Action) -> SqlInputs:
         parts = [action.spec.get("query", ""), action.spec.get("incrementalQuery", ""), *action.operations]
         return sql_inputs("\n;".join(dict.fromkeys(parts)), self._capabilities, "bigquery")
@@ -37,10 +42,8 @@ class ImplicitInputs:
 
     @cached_property
     def _written(self) -> set[str]:
-        writers = (each for each in self._actions.by_id.values() if each.operations and not each.disabled)
-        return {
-            self._actions.key(table) for each in writers for table in self._scan(each).written if table.schema
-        }
+        enabled = (each for each in self._actions.by_id.values() if not each.disabled)
+        return {key for each in enabled for key in self.written_by(each)}
 
     @cached_property
     def _creators(self) -> dict[str, list[str]]:

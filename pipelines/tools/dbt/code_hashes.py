@@ -60,7 +60,7 @@ class CodeHasher:
                 builtin.add(name)
             else:
                 self._macros[name].append(macro["macro_sql"].replace("\r\n", "\n"))
-        root = next(iter(inputs.package_roots))
+        self.root_package = root = next(iter(inputs.package_roots))
         own = {macro["name"].split("__")[-1] for macro in macros.values() if macro["package_name"] == root}
         self.root_macros = {
             m["macro_sql"].replace("\r\n", "\n") for m in macros.values() if m["package_name"] == root

@@ -31,6 +31,7 @@ from pipelines.tools.dbt.backend import Kind, backend_of, kind_of
 from pipelines.tools.dbt.code_hashes import CodeHasher, ParseInputs, Props, is_ephemeral
 from pipelines.tools.dbt.definitions import ProjectCode, macro_hashes, read_definitions
 from pipelines.tools.dbt.foresight import Foresight
+from pipelines.tools.dbt.hook_targets import HookTargets
 from pipelines.tools.dbt.settings import DbtSettings
 from pipelines.tools.dbt.trace import Trace, TraceScope
 from pipelines.tools.dbt.translation import with_meta
@@ -96,6 +97,7 @@ class ManifestReader:
             if props["resource_type"] in _ASSET_TYPES and not is_ephemeral(props)
         }
         self._built = {key for id_, key in self.keys.items() if not id_.startswith("source.")}
+        self._hook_targets = HookTargets(self._resources, self.keys, self._hasher)
         self._gates: dict[str, list[str]] = defaultdict(list)  # by the unique id of the guarded model
         self._placeholders: list[Node] = []
         checks = self._checks()
@@ -182,6 +184,7 @@ class ManifestReader:
             deps=tuple(dep for dep in self._reads(unique_id) if dep != key),
             own_sources=self._own_sources(unique_id),
             implicit=self._implicit(unique_id) if is_built else (),
+            also_writes=self._hook_targets.of(props) if is_built else (),
             clock_interval=model_clock_interval(
                 (config.get("meta") or {}).get("clock_interval"), self._file(props)
             ),
@@ -275,6 +278,7 @@ class ManifestReader:
             production_hash=self._production_hash(props["unique_id"]),
             implicit=self._foresight.inputs(props["unique_id"]),
             writes=self._foresight.writes(props["unique_id"]),
+            also_writes=self._hook_targets.of(props),
             docs=Docs(props.get("description") or "", tuple(tags)),
         )
 
