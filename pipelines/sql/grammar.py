@@ -100,11 +100,14 @@ class Grammar(QueryGrammar):
                     reader.fail()
                 reader.take()
         elif kind == "INDEX" or kind in _ON_A_TABLE:
+            name = reader.name()[-1:] if action is Action.ENSURE else ()
             reader.skip_past("ON")
             if kind == "RULE":
                 reader.skip_past("TO")
             reader.accept("ONLY", "TABLE")
             self.target()
+            if name:
+                self.found.ensures = Target(self.found.targets[-1].parts[:-1] + name, kind)
             if kind == "TRIGGER":
                 self._trigger_body(depth)
             self.found.may_reach_further = not is_concurrent
@@ -114,11 +117,16 @@ class Grammar(QueryGrammar):
             raise NotUnderstood("subscribes the whole database to another server")
         else:
             self.target(Action.CREATE_TEMPORARY if is_temporary else action)
+            if action is Action.ENSURE and not is_temporary:
+                self.found.ensures = Target(self.found.targets[-1].parts, kind)
             self._definition(kind, depth)
 
     def _definition(self, kind: str, depth: int) -> None:
         if kind == "SINK":
             self._sink(depth)
+        elif kind == "STATISTICS":  # it changes how the table's queries are planned
+            self.reader.skip_past("FROM")
+            self.target()
         elif kind in ("FUNCTION", "PROCEDURE") and self._dialect != "duckdb":
             self.reader.skip_rest(depth)  # its body runs only when it is called
         else:
@@ -331,6 +339,11 @@ class Grammar(QueryGrammar):
     def _pragma(self, depth: int) -> None:
         if self.reader.peek().word in _WRITING_PRAGMAS:
             self.reader.fail()
+        if self.reader.accept("CREATE_FTS_INDEX (", "DROP_FTS_INDEX ("):
+            if self.reader.peek().kind == "string":
+                self.target_named_in(self.reader.take())
+            else:
+                self.target()
         self.query(depth)
 
     def _set(self, depth: int) -> None:

@@ -20,6 +20,7 @@ from pipelines.sql.tokens import string_value
 Result = TypeVar("Result")
 
 _TEMPORARY_SCHEMAS = {"bigquery": "_session", "duckdb": "temp", "postgres": "pg_temp"}
+_NOTHING = "SELECT 1 WHERE false"
 _SHOWN_CHARACTERS = 160
 _MAY_HOLD_A_SECRET = re.compile(r"password|secret|token|credential|key_id", re.IGNORECASE)
 
@@ -82,9 +83,8 @@ class Guard:
             for path in map(string_value, statement.exports):
                 if not self._is_listed_file(path) and (dialect or not self.engine.files_folder):
                     self._refuse(statement, f"would write the file {path}", "list its folder in")
-            for target in statement.targets:
-                if not self._is_temporary(target, temporary, dialect or self._dialect):
-                    self._check_target(statement, target, inspector)
+            if not (inspector and self._may_do_nothing(statement)):
+                self._check_targets(statement, inspector, temporary, dialect or self._dialect)
 
     def send(self, script: str, connection: Any, send: Callable[[str], Result]) -> Result:
         """Passes a checked script to `send`, statement by statement, with the engine watching `connection`.
@@ -96,6 +96,11 @@ class Guard:
             return send(script)
         inspector = kind(self.engine, connection)
         for statement in statements:
+            if statement.ensures and self._may_do_nothing(statement):
+                if inspector.exists(statement.ensures):
+                    result = send(_NOTHING)  # the statement itself would lock the table
+                    continue
+                self._check_targets(statement, kind, set(), self._dialect)
             verify = partial(self._verify, statement)
             for target in statement.targets:
                 for found in self._ask_about(target, inspector):
@@ -147,12 +152,22 @@ class Guard:
             known.discard(name)
         return is_known
 
-    def _check_target(self, statement: Statement, target: Target, inspector: type[Inspector] | None) -> None:
-        if target.action is Action.CALL:
-            if not (inspector and inspector.watches_code):
-                self._check_call(statement, target)
-        elif not (inspector and _depends_on_the_engine(target)):
-            self._verify(statement, target)
+    def _may_do_nothing(self, statement: Statement) -> bool:
+        """Whether it makes something outside the branch, but only if that does not exist."""
+        is_restricted = self._leeway is not Leeway.ANYTHING
+        return bool(statement.ensures) and is_restricted and not self._allows(statement.targets[0])
+
+    def _check_targets(
+        self, statement: Statement, inspector: type[Inspector] | None, temporary: set[str], dialect: str
+    ) -> None:
+        for target in statement.targets:
+            if self._is_temporary(target, temporary, dialect):
+                continue
+            if target.action is Action.CALL:
+                if not (inspector and inspector.watches_code):
+                    self._check_call(statement, target)
+            elif not (inspector and _depends_on_the_engine(target)):
+                self._verify(statement, target)
 
     def _check_call(self, statement: Statement, procedure: Target) -> None:
         """On BigQuery, the body of a procedure that the branch made was judged with its CREATE."""

@@ -29,7 +29,7 @@ class Inspector(ABC):
 
     @abstractmethod
     def exists(self, target: Target) -> bool:
-        """Whether this schema or extension exists, so that CREATE ... IF NOT EXISTS would do nothing."""
+        """Whether CREATE ... IF NOT EXISTS would do nothing. It is a schema, an extension or an `ensures`."""
 
     @abstractmethod
     def watching(self, statement: Statement, verify: Verify) -> AbstractContextManager[None]:

@@ -17,7 +17,7 @@ IRREVERSIBLE_FUNCTIONS = (
     r"|(?:copy|create|drop)_\w*replication_slot|replication_slot_advance|logical_slot_get_\w+"
     r"|logical_emit_message)|(?:mysql|odbc|postgres|sqlite)_execute|json_execute_serialized_sql"
     r"|ducklake_(?:add|cleanup|delete|expire|flush|merge|rewrite|set)_\w+|(?:create|destroy)_external_resource"
-    r"|dbgen|dsdgen"
+    r"|dbgen|dsdgen|(?:postgres|sqlite)_attach"
 )
 _IS_IRREVERSIBLE = re.compile(IRREVERSIBLE_FUNCTIONS).fullmatch
 TEMPORARY = frozenset({"TEMP", "TEMPORARY", "VOLATILE"})
@@ -64,6 +64,10 @@ class QueryGrammar:
             self.reader.skip_parentheses()
             if not self.reader.accept(","):
                 return
+
+    def target_named_in(self, string: Token) -> None:
+        inner = Reader(tokenize(string_value(string), STANDARD), folds_names=True)
+        self.found.targets.append(Target(inner.name()))
 
     def export(self) -> None:
         if self.reader.peek().kind != "string" or self.reader.peek(1).word == "|":
@@ -141,8 +145,7 @@ class QueryGrammar:
             ahead = 3 if reader.peek(1).word == "PG_GET_SERIAL_SEQUENCE" else 1
             name = reader.peek(ahead)
             if name.kind == "string" and reader.peek(ahead + 1).word != "|":
-                inner = Reader(tokenize(string_value(name), STANDARD), folds_names=True)
-                self.found.targets.append(Target(inner.name()))
+                self.target_named_in(name)
             elif function == "setval":
                 raise NotUnderstood("sets a sequence whose name is not a plain string")
         elif function == "dblink":

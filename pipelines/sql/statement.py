@@ -39,6 +39,8 @@ class Statement:
     head: int  # where its first word is, in `text`
     targets: list[Target] = field(default_factory=list)
     exports: list[Token] = field(default_factory=list)  # the strings that name files to write
+    # What CREATE ... IF NOT EXISTS would make in a schema. Its `kind` is the statement's word, such as INDEX.
+    ensures: Target | None = None
     problem: str = ""  # why its effects are unknown, as the end of a sentence about it
     runs_code: bool = False  # a block or a procedure, in a language that is not parsed
     # It may change more than its targets: through a function, a view, a trigger or CASCADE.

@@ -31,6 +31,10 @@ POSTGRES_SET_UP = """
     create function mart.purge() returns void language sql as 'delete from mart.orders';
     create function mart.tidy() returns void language sql as 'select mart.purge()';
     create function mart.rewind() returns bigint language sql as $$ select setval('mart.numbers', 7) $$;
+    create function mart.take() returns bigint language sql as $$ select nextval('mart.numbers') $$;
+    create function mart.note() returns void language plpgsql
+      as $$ begin /* before the commit; */ raise debug 'copy rows to %', 1; end $$;
+    create index by_event on raw.events (id);
     create procedure mart.run(statement text) language plpgsql as 'begin execute statement; end';
     create function mart.drain() returns trigger language plpgsql
       as 'begin delete from raw.events; return null; end'
@@ -38,7 +42,8 @@ POSTGRES_SET_UP = """
 POSTGRES_STATE = """
     select array(select id from mart.orders order by 1) as orders,
       array(select id from raw.events order by 1) as events,
-      mart.rate(), (select last_value from mart.numbers), obj_description('mart.orders'::regclass),
+      mart.rate(), (select last_value + is_called::int as next from mart.numbers),
+      obj_description('mart.orders'::regclass),
       array(select concat(oid::regclass, relacl) from pg_class
         where relnamespace::regnamespace::text in ('mart', 'raw', 'other', 'public') order by 1) as tables,
       (select count(*) from pg_proc where pronamespace = 'mart'::regnamespace) as functions,
@@ -127,6 +132,9 @@ def build(site, body="select 1 as id", file="report.sql", **config):
         "set local search_path = mart; revoke select on orders from pg_monitor",
         "select mart.tidy()",
         "select mart.rewind()",
+        "select mart.take()",
+        "create index if not exists absent on raw.events (id)",
+        "create table if not exists kept (id int)",
         "create view b_mart.v as table raw.events; delete from b_mart.v",
         "create trigger t after delete on b_mart.orders execute function mart.drain(); "
         "delete from b_mart.orders",
@@ -179,7 +187,8 @@ def test_ordinary_hooks_run_on_postgres(pg):
         "create extension if not exists plpgsql; create schema if not exists raw",
         "do $$ begin create temp table t (id serial); drop table t; "
         "grant insert on {{ this }} to pg_monitor; end $$",
-        "call mart.run('insert into {{ this }} values (3)')",
+        "call mart.run('insert into {{ this }} values (3)'); select mart.note()",
+        "create index if not exists by_event on raw.events (id); create table if not exists other.kept ()",
         "insert into audit.log (note) values ('built'); insert into other.open values (1)",
         {"sql": "vacuum analyze {{ this }}", "transaction": False},
         {"sql": "create index concurrently by_id_too on {{ this }} ((id + 1))", "transaction": False},
@@ -267,6 +276,25 @@ def test_duckdb_is_asked_about_search_paths_and_triggers(duck):
     assert [ids(duck, table) for table in ("mart.orders", "raw.events", "b_mart.more")] == [[1, 2, 3]] * 2 + [
         [5]
     ]
+
+
+def test_duckdb_passes_over_what_exists_and_makes_nothing_outside_the_branch(duck):
+    made = [
+        "macro if not exists %s(a) as a",
+        "type if not exists %s as enum ('a')",
+        "sequence if not exists %s",
+    ]
+    made += ["table if not exists other.%s (id int)", "index if not exists %s on raw.events (id)"]
+    for number, each in enumerate(made):
+        duck.sql("db", f"create {each % f'old_{number}'}")
+        with pytest.raises(Refused):
+            guard_of(duck).execute(f"create {each % 'new'}")
+    assert build(duck, pre_hook=[f"create {each % f'old_{n}'}" for n, each in enumerate(made)]) is None
+    duck.sql("db", "drop index raw.old_4")
+
+    attach = f"attach if not exists '{duck.root}/crm.duckdb' as crm"
+    for each in ("schema if not exists crm.new", "table if not exists crm.main.new (id int)"):
+        assert "Refused on a branch" in build(duck, pre_hook=[attach, f"create {each}"])
 
 
 def test_a_python_model_is_guarded(duck):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import duckdb
 
 from pipelines.sql.effects import target_of
+from pipelines.sql.guard import Guard
 from pipelines.sql.tokens import Token
 from pipelines.tools.draft import Draft
 
@@ -25,7 +26,7 @@ class AttachedWrites:
         self._attaches: list[str] = []  # a later run that retries the postponed writes needs these too
         self._is_built = self._has_postponed = False
 
-    def takes(self, statement: str, tokens: Sequence[Token]) -> bool:
+    def takes(self, statement: str, tokens: Sequence[Token], guard: Guard | None) -> bool:
         """Whether the statement has been dealt with, and must stay out of the build's transaction."""
         verb, target = tokens[0].word, target_of(list(tokens[:12]), "duckdb")
         parts = [part.lower() for part in target.parts] if target else []
@@ -35,6 +36,8 @@ class AttachedWrites:
             self._postponed.append(statement)
             return True
         elif parts[1:] and parts[0] != self._database and self._is_attached(parts[0]):
+            if guard:  # it will not be sent on the connection that the guard asks
+                guard.check(statement, dialect="duckdb")
             self._divert(statement)
             return True
         if verb in ("CREATE", "INSERT") and parts and parts[-1].startswith(self._table.name.lower()):

@@ -58,7 +58,7 @@ class DuckDBConnection(LentConnection):
     def _send(self, statement: str, tokens: Sequence[Token]) -> str:
         return (
             ""
-            if self._attached and self._attached.takes(statement, tokens)
+            if self._attached and self._attached.takes(statement, tokens, self.guard)
             else super()._send(statement, tokens)
         )
 

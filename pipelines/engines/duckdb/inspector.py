@@ -29,6 +29,18 @@ SELECT 1 FROM duckdb_schemas()
 WHERE lower(schema_name) = lower($name)
   AND lower(database_name) = lower(coalesce($database, current_database()))
 """
+_OBJECT = """
+SELECT 1 FROM duckdb_{plural}()
+WHERE lower({singular}_name) = lower($name)
+  AND lower(schema_name) = lower(coalesce($schema, current_schema()))
+  AND lower(database_name) = lower(coalesce($database, current_database()))
+"""
+# By the word in CREATE: how the catalog calls one such object, and several.
+_LISTED_AS = {
+    **{word.upper(): (word, f"{word}s") for word in ("function", "sequence", "table", "type", "view")},
+    "INDEX": ("index", "indexes"),
+    "MACRO": ("function", "functions"),
+}
 _VIEWS = "SELECT database_name, schema_name, view_name FROM duckdb_views() WHERE contains(sql, $name)"
 
 
@@ -54,8 +66,14 @@ class DuckDBInspector(Inspector):
         return not json.loads(self._rows(f"SELECT json_serialize_plan({query})")[0][0])["error"]
 
     def exists(self, target: Target) -> bool:
-        *database, name = target.parts
-        return bool(self._rows(_SCHEMA, name=name, database=database[0] if database else None))
+        *_, database, schema, name = None, None, *target.parts
+        if target.kind == "SCHEMA":
+            return bool(self._rows(_SCHEMA, name=name, database=schema))
+        if target.kind not in _LISTED_AS:
+            return False
+        singular, plural = _LISTED_AS[target.kind]
+        query = _OBJECT.format(singular=singular, plural=plural)
+        return bool(self._rows(query, name=name, schema=schema, database=database))
 
     @contextmanager
     def watching(self, statement: Statement, verify: Verify) -> Iterator[None]:

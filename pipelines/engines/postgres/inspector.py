@@ -19,6 +19,11 @@ _CANNOT_BE_UNDONE = re.compile(
     r"|\bcommit\s*(?:and\s+(?:no\s+)?chain\s*)?;",
     re.IGNORECASE,
 )
+# Comments, and the text of messages. The group is any other string, which may be run as SQL.
+_NEVER_RUN = re.compile(
+    r"--[^\n]*|/\*.*?\*/|\braise\s+(?:\w+\s+)?'(?:[^']|'')*'|('(?:[^']|'')*')", re.IGNORECASE | re.DOTALL
+)
+_ADVANCED = re.compile(r"""\bnextval\s*\(\s*'+((?:(?:\w+|"[^"']+")\.)?(?:\w+|"[^"']+"))'+\s*[):]""", re.I)
 _MAY_DEFINE = re.compile(r"\b(?:alter|comment|create|drop|execute|grant|reassign|revoke)\b", re.IGNORECASE)
 
 _LOCATE = """
@@ -28,7 +33,12 @@ SELECT nspname FROM pg_namespace WHERE oid IN (
   SELECT typnamespace FROM pg_type
   WHERE typname = %(name)s::name AND typtype IN ('c', 'd', 'e', 'r') AND pg_type_is_visible(oid))
 """
+_RELATION = """
+SELECT 1 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+WHERE relname = %(name)s::name AND nspname = coalesce(%(schema)s::name, current_schema())
+"""
 _EXISTS = {
+    **dict.fromkeys(("INDEX", "MATERIALIZED VIEW", "SEQUENCE", "TABLE"), _RELATION),
     "SCHEMA": "SELECT 1 FROM pg_namespace WHERE nspname = %(name)s::name",
     "EXTENSION": "SELECT 1 FROM pg_extension WHERE extname = %(name)s::name",
 }
@@ -102,7 +112,8 @@ class PostgresInspector(Inspector):
         return [Target((schema, name)) for (schema,) in schemas if schema and not _is_the_servers(schema)]
 
     def exists(self, target: Target) -> bool:
-        return bool(self._rows(_EXISTS[target.kind], name=target.parts[-1]))
+        *_, schema, name = None, *target.parts
+        return target.kind in _EXISTS and bool(self._rows(_EXISTS[target.kind], name=name, schema=schema))
 
     @contextmanager
     def watching(self, statement: Statement, verify: Verify) -> Iterator[None]:
@@ -111,6 +122,10 @@ class PostgresInspector(Inspector):
             verify(f"runs code with {found[0].split()[0].rstrip('(;')}, which a rollback does not undo")
             yield  # where that is allowed, code that commits must run outside our transaction
             return
+        for name in _ADVANCED.findall(code):  # a rollback would leave it advanced
+            if (sequence := self._rows("SELECT to_regclass(%(name)s)::oid", name=name)[0][0]) is not None:
+                for target in self._named([(_PG_CLASS, sequence)]):
+                    verify(target)
         with self._transaction():
             if _MAY_DEFINE.search(code):
                 with self._watching_definitions(code, verify):
@@ -153,16 +168,17 @@ class PostgresInspector(Inspector):
         """The text of a block, and the bodies of the project's functions that are called, at any depth."""
         bodies = []
         seen: set[str] = set()
-        text = statement.text
+        text = own = _without_prose(statement.text)
         while names := {form for name in set(_CALLED.findall(text)) for form in (name, name.lower())} - seen:
             seen |= names
             oids = [oid for (oid,) in self._rows(_FUNCTIONS, names=list(names))]
             sources = self._rows(_SOURCES, oids=oids) if oids else []
-            text = ";".join(source.partition("\n")[2] for (source,) in sources)  # without CREATE FUNCTION
+            # The first line is CREATE FUNCTION.
+            text = ";".join(_without_prose(source.partition("\n")[2]) for (source,) in sources)
             bodies.append(text)
         code = ";".join(bodies)
         # A function may execute the SQL that it is given.
-        return f"{statement.text};{code}" if statement.runs_code or "execute" in code.lower() else code
+        return f"{own};{code}" if statement.runs_code or "execute" in code.lower() else code
 
     def _named(
         self, objects: list[tuple[int, int]], *, may_have_moved: bool = False
@@ -203,6 +219,10 @@ def _fetch(connection: Any, sql: str, **parameters: Any) -> list[Any]:
     with connection.cursor() as cursor:
         cursor.execute(sql, parameters or None)
         return cursor.fetchall() if cursor.description is not None else []
+
+
+def _without_prose(code: str) -> str:
+    return _NEVER_RUN.sub(lambda found: found[1] or " ", code)
 
 
 def _is_the_servers(schema: str) -> bool:
