@@ -6,7 +6,7 @@ from psycopg2 import errorcodes
 
 from pipelines.core.graph import Relation
 from pipelines.engines.pgwire.engine import ServerError
-from pipelines.engines.postgres.attachments import Attachment, attachments_of
+from pipelines.engines.postgres.attachments import Attachment, attachments_of, list_attachments
 from pipelines.engines.postgres.dependants import Part, features_of, parts_of
 from pipelines.engines.postgres.replacing import keyword_of, savepoint
 from pipelines.tools.draft import Draft
@@ -18,8 +18,8 @@ class Handover:
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
         self._engine, self._table = draft.engine, draft.table
-        self._old = attachments_of(self._engine, self._table)
-        self._old_indexes = [each for each in self._old.values() if each.has_index]
+        self._old = list_attachments(self._engine, self._table)  # two indexes may have one identity
+        self._old_indexes = [each for each in self._old if each.has_index]
         self._set_aside: list[Part] = []
         self._is_done = False  # the new version has been given all that it should keep
 
@@ -37,7 +37,7 @@ class Handover:
 
     def give_all(self) -> None:
         """For a clone, which starts with all that the old version has."""
-        self._attach(self._draft.location, self._old.values())
+        self._attach(self._draft.location, self._old)
         self._is_done = True
 
     def give_others(self) -> None:
@@ -46,10 +46,9 @@ class Handover:
             return
         location = self._draft.location
         new = attachments_of(self._engine, location)
-        names, outdated = {each.name for each in new.values() if each.has_index}, self._outdated(new)
-        lacking = [
-            each for identity, each in self._old.items() if identity not in new and each not in outdated
-        ]
+        names = {each.name for each in list_attachments(self._engine, location) if each.has_index}
+        outdated = self._outdated(new)
+        lacking = [each for each in self._old if each.identity not in new and each not in outdated]
         self._draft.made, self._is_done = sorted({*new, *features_of(self._engine, location)}), True
         self._attach(location, [each for each in lacking if not (each.has_index and each.name in names)])
 
@@ -70,9 +69,8 @@ class Handover:
         for index in self._old_indexes:
             self._rename_index(_spare_name(index), index.name)
         self._run_if_columns_exist(each.drop(engine, table, kind) for each in self._outdated(new))
-        added = [
-            each for identity, each in new.items() if identity not in self._old or each.kind == "comment"
-        ]
+        known = {each.identity for each in self._old}
+        added = [each for each in new.values() if each.identity not in known or each.kind == "comment"]
         self._attach(
             table, [each._replace(name=each.name.replace(staged.name, table.name)) for each in added]
         )
@@ -81,7 +79,7 @@ class Handover:
 
     def _outdated(self, new: Collection[str]) -> list[Attachment]:
         """What an earlier build put on the old version, and this one has not put on the new."""
-        lacking = (each for identity, each in self._old.items() if identity not in new)
+        lacking = (each for each in self._old if each.identity not in new)
         return [each for each in lacking if self._is_done or self._is_ours(each)]
 
     def _is_ours(self, each: Attachment) -> bool:

@@ -1,5 +1,6 @@
 """Lets a merge find its rows with no scan, which takes an index on its key and statistics."""
 
+import uuid
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -29,10 +30,12 @@ def index_merge_key(engine: "PostgresEngine", relation: Relation, key: Sequence[
     table = engine.render(relation)
     for found in engine.query(_HAS, {"table": table, "key": list(key)}):
         if not found["has_index"]:
+            # The server would choose TABLE_KEY_idx, which a team's own statement may want later.
+            name = f"pipelines_key_{uuid.uuid4().hex[:12]}"
             with engine.transaction():
                 engine.execute("SAVEPOINT pipelines_index")
                 try:
-                    engine.execute(f"CREATE INDEX ON {table} ({', '.join(map(engine.quote, key))})")
+                    engine.execute(f"CREATE INDEX {name} ON {table} ({', '.join(map(engine.quote, key))})")
                     engine.signals.note_own_transaction()
                 except ServerError:  # some types, and very long values, cannot be indexed
                     engine.execute("ROLLBACK TO pipelines_index")

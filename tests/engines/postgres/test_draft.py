@@ -95,6 +95,20 @@ def test_what_others_added_survives_every_kind_of_rebuild(mart, role, reader):
 
 
 @pytest.mark.parametrize("pinned", [False, True])
+def test_indexes_with_one_definition_do_not_stop_a_rebuild(mart, pinned):
+    hooks = [f"create index {name} on {{{{ this }}}} (id)" for name in ("one", "two")]
+    mart.dbt({"models/whole.sql": table(post_hook=hooks)}).syncs()
+    mart.sql("create index mine on mart.whole (amount); create index yours on mart.whole (amount)")
+    if pinned:
+        mart.sql("create materialized view raw.pin as select id from mart.whole")
+    assert mart.project.build().ok
+    assert indexes(mart, "whole") == ["(amount)", "(amount)", "(id)", "(id)"]
+    mart.dbt({"models/whole.sql": table()}).syncs()
+    assert indexes(mart, "whole") == ["(amount)", "(amount)"]
+    assert not leftovers(mart)
+
+
+@pytest.mark.parametrize("pinned", [False, True])
 def test_what_the_project_stops_asking_for_goes(mart, role, pinned):
     hooks = ["create index by_amount on {{ this }} (amount)", f"grant select on {{{{ this }}}} to {role}"]
     mart.dbt(
