@@ -106,6 +106,7 @@ class Attempt:
     before_merging: Callable[[str], None] = lambda staging: None
     # The rest are for a transfer.
     source_checks: SourceChecks | None = None
+    is_large: bool = False  # its engine counts the source or the destination as large, however few its rows
     is_quick: bool = False  # it need not scan a large destination for others' writes
     changed_rows: ChangedRows | None = None
     may_follow_cursor: bool = False  # it is enough to copy a large source's rows above the cursor

@@ -175,6 +175,7 @@ class AssetBuild:
         return replace(
             attempt,
             source_checks=source_checks,
+            is_large=not self._observed.hints.keys().isdisjoint([node.key, *node.deps]),
             is_quick=self._observed.is_quick,
             changed_rows=outcomes.changed_rows.get(node),
             # Checks might fail on a part of a change, or not have seen it.

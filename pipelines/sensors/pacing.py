@@ -52,6 +52,10 @@ class ExactLooks:
             self._owed_since = time.monotonic()
 
     @property
+    def is_owed(self) -> bool:
+        return self._owed_since is not None
+
+    @property
     def seconds_left(self) -> float:
         if self._owed_since is None or self._run_began is not None:
             return math.inf

@@ -67,6 +67,7 @@ class StreamWatch:
         self._look_again_at = 0.0
         self._large: dict[str, Hint] = {}  # the large tables of the last look
         self._exact = ExactLooks()
+        self._exact_names: Names | None = None  # those of the tables that it paces
 
     @property
     def seconds_quiet(self) -> float:
@@ -75,6 +76,11 @@ class StreamWatch:
             return 0
         full_look = self._look_again_at - time.time()
         return min(full_look, self._exact.seconds_left) if self._large else full_look
+
+    @property
+    def awaits_a_commit(self) -> bool:
+        """Whether only word of a write would start the wait for its next exact look."""
+        return bool(self._large) and not self._exact.is_owed
 
     def pause_after_look(self, seconds: float) -> float:
         """How long to wait after a look that took this long and found nothing."""
@@ -88,6 +94,8 @@ class StreamWatch:
         """What to build now. `busy` says which of some steps other runs are about to take."""
         workspace, names = self.workspace, self.workspace.names(create=False)
         stamps = [workspace.engine(engine).signals.stamp() for engine in self.engines]
+        if not _name_same_tables(names, self._exact_names):
+            self._exact, self._exact_names = ExactLooks(), names
         if self._large:
             self._exact.note(self._commits())
         if self.seconds_quiet > 0 and self._quiet and self._is_unchanged(names, stamps):
@@ -136,6 +144,8 @@ class StreamWatch:
         self._large = observed.hints
         if not (plan := planner.plan(observed, now=now)).steps and observed.records:
             Estimates(self.workspace, names).store_exact_looks(observed)
+        # No quick look will show what this one found or could not read, and its run may never start.
+        self._exact.note(None if plan.steps or observed.unreadable else self._commits())
         return observed, plan
 
     def _observe(self, names: Names, planner: Planner, *, quick: bool) -> Observation:
@@ -157,7 +167,7 @@ class StreamWatch:
         """The cheapest test that the last decision still holds: the engines' stamps, or else one signal."""
         assert self._seen
         seen_names, seen_stamps, seen_signal = self._seen
-        if (names.schemas, names.deferred) != (seen_names.schemas, seen_names.deferred):
+        if not _name_same_tables(names, seen_names):
             return False
         if not any(self.workspace.config.engines[engine].capabilities.shared for engine in self.engines):
             return None not in stamps and stamps == seen_stamps
@@ -175,3 +185,7 @@ class StreamWatch:
             return observer.signal(node) == seen_signal
         except EngineError:
             return False
+
+
+def _name_same_tables(names: Names, other: Names | None) -> bool:
+    return other is not None and (names.schemas, names.deferred) == (other.schemas, other.deferred)

@@ -10,21 +10,29 @@ from contextlib import suppress
 
 from pipelines.core.engine import Engine
 from pipelines.core.errors import EngineError
-from pipelines.core.graph import Graph, Refresh, adds_again, reachable
+from pipelines.core.graph import Refresh, adds_again, reachable
 from pipelines.core.naming import Names
 from pipelines.core.observation import Observation
 from pipelines.core.workspace import WorkspaceView
 
+# Any other kind, such as a team's Python or its own materialization, may append or send a message.
+_KNOWN = {"table", "incremental", "snapshot", "materialized_view", "transfer"}
 
-def can_build_on_estimate(graph: Graph, key: str) -> bool:
+
+def can_build_on_estimate(names: Names, key: str) -> bool:
     """Whether building a table's readers once more, after an exact look, is both harmless and cheap."""
-    nodes = graph.nodes
+    graph, nodes = names.graph, names.graph.nodes
     if any(adds_again(nodes[below]) for below in graph.downstream([key])):
+        return False
+    # A keyed transfer that finds nothing more to copy keeps its version, so its readers do not run again.
+    keyed = {each for each, transfer in names.config.transfers.items() if transfer.key}
+    repeated = reachable([key], lambda k: [child for child in graph.children[k] if child not in keyed])
+    if any(nodes[k].refresh is not Refresh.LIVE and nodes[k].kind not in _KNOWN for k in repeated - {key}):
         return False
     shown_by = reachable([key], lambda k: [c for c in graph.children[k] if nodes[c].refresh is Refresh.LIVE])
     readers = {nodes[child] for each in shown_by for child in graph.children[each] if child not in shown_by}
     # Only a scan can show that a transfer's source still has the rows that its checks saw.
-    return all(node.incremental or graph.source_checks.get(node) == [] for node in readers)
+    return all(node.incremental or (node.key in keyed and not graph.source_checks[node]) for node in readers)
 
 
 class Estimates:

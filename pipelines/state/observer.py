@@ -193,7 +193,7 @@ class Observer:
         """Gives signals to the large tables that a quick look has passed over. No engine may be held."""
         estimates = Estimates(self._workspace, self._names)
         for key in sorted(observed.estimated):
-            if to_build and not can_build_on_estimate(self._graph, key):
+            if to_build and not can_build_on_estimate(self._names, key):
                 observed.estimated.remove(key)
             if recent and key in recent.signals and key in recent.hints:
                 observed.signals[key] = recent.signals[key]

@@ -122,7 +122,8 @@ class Lookout(threading.Thread):
         self._hints, self._needs_sweep = hints, not found and any(self._hints.values())
         self._wake(streams, changed)
         for key, hint in hints.items():
-            if hint and (hint.sees_every_row or hint.is_large):  # a large one paces its own scans
+            # A large table's watch paces its own scans, once it has heard of a commit.
+            if hint and (hint.sees_every_row or hint.is_large) and not streams[key].watch.awaits_a_commit:
                 self._unseen.pop(key, None)
         now = time.monotonic()
         self._sweep_at = now + min((now - started) / _SWEEP_SHARE, _SLOWEST_SWEEP_SECONDS)

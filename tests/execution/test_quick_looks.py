@@ -1,13 +1,18 @@
 """Large tables are built on quick looks, and the exact looks then leave what `sync` would."""
 
 import random
+import threading
 from collections import Counter
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import pytest
 
 from pipelines.core.hints import Sums
+from pipelines.core.requests import sync_request
+from pipelines.execution.executor import execute
 from pipelines.tools.transfer.reading import Reader
+from pipelines.worker.lookout import Lookout
 from tests.support.checked import ORDERS, dbt_model
 from tests.support.dev_server import eventually
 from tests.support.large import COLUMNS, STREAM, Large, keyed, transfer
@@ -126,7 +131,7 @@ def test_no_change_is_missed_for_good_and_none_is_appended_twice(engine_type, pr
 
 
 @ENGINES
-def test_a_new_row_reaches_the_copy_with_no_scan_of_ours(large, monkeypatch):
+def test_a_new_row_reaches_the_copy_with_no_scan_of_ours(large, engine_type, monkeypatch):
     large.dbt({"models/keyed.sql": keyed(), "models/s.yml": column_tests(keyed=("amount", ["not_null"]))})
     large.wire(transfer("keyed", "db/mart/keyed", "db"))
     with monkeypatch.context() as patch:
@@ -141,7 +146,9 @@ def test_a_new_row_reaches_the_copy_with_no_scan_of_ours(large, monkeypatch):
     assert large.rows("copy.keyed") == large.rows("raw.orders")
     # The signals that were worked out from the written rows are those that a scan gives.
     [report] = large.look(exact=True)
-    assert report.built["db/copy/keyed"].metadata["rows_moved"] == 0
+    copy = report.built["db/copy/keyed"]
+    read_again = 2 if engine_type == "postgres" else 0  # the rows whose versions are new since the last scan
+    assert (copy.changed, copy.metadata["rows_moved"]) == (False, read_again)
     assert not large.settle()
 
 
@@ -223,3 +230,112 @@ def test_a_new_row_has_postgres_scan_none_of_the_large_tables(project, tmp_path,
         large.insert(0)
         assert [len(report.built) for report in large.look()] == [2]
         assert rows_scanned() - before < 1000
+
+
+@pytest.mark.parametrize("engine_type", ["postgres"])
+def test_a_key_that_becomes_null_is_reported(large):
+    large.wire(transfer("orders", STREAM))
+    large.sql("update raw.orders set id = null where id = 5")
+    assert "a NULL key" in large.fails().failed["far/copy/orders"]
+
+
+@pytest.mark.parametrize(("engine_type", "more"), [("postgres", ""), ("duckdb", "append_only = true\n")])
+def test_a_duplicate_above_the_cursor_leaves_no_trace_once_it_is_deleted(large, more):
+    large.wire(transfer("orders", STREAM) + more).insert(3, amount=-1)
+    large.look()
+    large.sql("delete from raw.orders where amount = -1")
+    large.syncs()
+    assert large.rows("copy.orders", "far") == large.rows("raw.orders")
+
+
+@pytest.mark.parametrize("engine_type", ["duckdb"])
+def test_a_transfer_without_a_key_copies_once_for_a_change(large):
+    large.wire(f'[transfers."far/copy/orders"]\nfrom = "{STREAM}"\n').insert(100)
+    assert [list(report.built) for report in large.look()] == [["far/copy/orders"]]
+    assert not large.settle()
+
+
+@pytest.mark.parametrize("engine_type", ["duckdb"])
+def test_a_change_that_an_exact_look_found_is_not_forgotten_while_its_tables_are_busy(large):
+    large.wire(transfer("orders", STREAM)).sql("update raw.orders set amount = 0 where id = 3")
+    assert not large.look(exact=True, busy=True)
+    assert large.settle() == ["far/copy/orders"]
+
+
+def test_a_table_of_few_wide_rows_is_copied_as_a_large_one(project, tmp_path, monkeypatch):
+    used = count_ways_of_reading(monkeypatch)
+    with (
+        database("postgres", tmp_path) as engine,
+        closing(Large(project, engine, monkeypatch, rows=2000, least_rows=4000)) as large,
+    ):
+        large.sql("alter table raw.orders add note text; update raw.orders set note = repeat('x', 500)")
+        large.wire(transfer("orders", STREAM)).insert(0)
+        large.look()
+        large.settle()
+        assert large.rows("copy.orders", "far") == large.rows("raw.orders")
+    assert used["known_changes"] and used["written_since_bookmark"], used
+
+
+PYTHON_BELOW = """
+import dagster as dg
+
+@dg.asset(deps=[dg.AssetKey(["db", "mart", "keyed"])])
+def notify(): ...
+
+defs = dg.Definitions(assets=[notify])
+"""
+OWN_MATERIALIZATION = """
+{% materialization log, default %}
+  {% call statement('main') %}create table if not exists {{ this }} as {{ sql }}{% endcall %}
+  {{ adapter.commit() }}{{ return({'relations': [this.incorporate(type='table')]}) }}
+{% endmaterialization %}
+"""
+
+
+@pytest.mark.parametrize("engine_type", ["duckdb"])
+@pytest.mark.parametrize("below", ["python", "materialization"])
+def test_code_that_may_append_does_not_follow_an_estimate(large, below):
+    large.dbt({"models/keyed.sql": keyed()})
+    if below == "python":
+        config = 'definitions = "notifying"\n' + (large.project.root / "pipelines.toml").read_text()
+        large.project.write({"pipelines.toml": config, "notifying.py": PYTHON_BELOW})
+    else:
+        log = dbt_model("select * from {{ ref('keyed') }}", materialized="log")
+        large.dbt({"macros/log.sql": OWN_MATERIALIZATION, "models/log.sql": log})
+    workspace = large.project.workspace
+    request = sync_request(workspace.graph)
+    assert execute(workspace, request).ok
+    large.insert(100)
+    assert "db/mart/keyed" in execute(workspace, replace(request, quick=True)).built
+    assert not execute(workspace, request).built
+
+
+@pytest.mark.parametrize("engine_type", ["duckdb"])
+def test_among_many_streams_a_write_that_no_hint_shows_starts_the_wait_for_an_exact_look(large):
+    for name in "abc":
+        large.sql(f"create table raw.{name} as select * from raw.orders")
+    large.wire("".join(f'[streams."db/raw/{name}"]\n' for name in "abc") + transfer("orders", STREAM))
+    lookout, woken = Lookout("db"), {key: threading.Event() for key in large.watches}
+    for key, watch in large.watches.items():
+        lookout.add(watch, lambda: True, woken[key])
+    lookout.start()
+    try:
+        eventually(woken[STREAM].is_set)
+        woken[STREAM].clear()
+        large.sql("update raw.orders set amount = 0 where id = 3")
+        eventually(woken[STREAM].is_set)
+    finally:
+        lookout.stopped.set()
+        lookout.join()
+
+
+@pytest.mark.parametrize("engine_type", ["duckdb"])
+def test_each_git_branch_gets_its_own_exact_look(large, git):
+    large.project.env = None
+    git("checkout", "-b", "one")
+    large.wire(transfer("orders", STREAM, "db"))
+    git("checkout", "-b", "two")
+    large.sql("update raw.orders set amount = 0 where id = 3")
+    large.settle()
+    git("checkout", "one")
+    assert large.settle() == ["db/copy/orders"]

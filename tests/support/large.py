@@ -32,7 +32,7 @@ class Large(Mart):
 
     def __init__(self, project, engine, monkeypatch, rows=20, least_rows=0):
         super().__init__(project, engine)
-        self._patch, self._watches = monkeypatch.setattr, {}
+        self._patch, self.watches = monkeypatch.setattr, {}
         self._patch(hints, "LARGE_ROWS", least_rows)
         self.sql(
             "drop table raw.orders; create table raw.orders as select n::bigint as id, n::bigint as amount, "
@@ -59,11 +59,11 @@ class Large(Mart):
     def restart_watching(self):
         """The watches have a workspace of their own, as they are in another process than the runs."""
         self.close()
-        workspace = Workspace.load(self.project.root, "prod")
-        self._watches = {key: StreamWatch(workspace, key) for key in workspace.config.streams}
+        workspace = Workspace.load(self.project.root, self.project.env)
+        self.watches = {key: StreamWatch(workspace, key) for key in workspace.config.streams}
 
     def close(self):
-        for watch in self._watches.values():
+        for watch in self.watches.values():
             watch.workspace.close()
 
     def tick(self):
@@ -73,11 +73,13 @@ class Large(Mart):
     def insert(self, id_, amount=0):
         self.sql(f"insert into raw.orders values ({id_}, {amount}, {self.tick()})")
 
-    def look(self, *, exact=False):
-        """Runs what each stream calls for, and returns the reports."""
+    def look(self, *, exact=False, busy=False):
+        """Runs what each stream calls for, and returns the reports. If `busy`, another run has every step."""
         for share in ("_SHARE", "_SHARE_WHILE_SILENT"):
             self._patch(pacing, share, 1e9 if exact else 1e-9)
-        requests = (watch.decide(lambda names, steps: ()).request for watch in self._watches.values())
+        requests = (
+            w.decide(lambda names, steps: steps if busy else ()).request for w in self.watches.values()
+        )
         return [execute(self.project.workspace, request) for request in requests if request]
 
     def settle(self):

@@ -9,7 +9,7 @@ import pyarrow as pa
 from pipelines.core.builder import Attempt
 from pipelines.core.config import TransferConfig
 from pipelines.core.graph import Relation
-from pipelines.core.hints import is_large, totals_in
+from pipelines.core.hints import totals_in
 from pipelines.tools.transfer.buckets import BUCKETS, BucketSums
 from pipelines.tools.transfer.bulk import Bulk, Decimals
 from pipelines.tools.transfer.checked_read import CheckedRead
@@ -30,6 +30,7 @@ class Delta(NamedTuple):
     # What the destination has in those buckets. If None, each row replaces the one with its key.
     before: BucketSums | None = None
     source_rows: int | None = None  # if the result would have another number of rows, some were deleted
+    by_cursor: bool = False  # the source may have other rows with the same keys, which were not read
 
 
 class Reading(NamedTuple):
@@ -51,12 +52,14 @@ class Reader:
         config: TransferConfig,
         checked: CheckedRead,
         with_progress: Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]],
+        is_large: Callable[[int], bool],
     ) -> None:
         self._bulk = bulk
         self._writer = writer
         self._config = config
         self._checked = checked
         self._with_progress = with_progress
+        self._is_large = is_large
 
     def known_changes(self, spool: Spool, state: TransferState, attempt: Attempt) -> Reading | None:
         """The rows that this run wrote to the source, or else those above the watermark. It scans nothing."""
@@ -70,8 +73,9 @@ class Reader:
                 if not now or now.totals != changed.totals:  # its checks saw other rows
                     return None
             where = changed.where if changed else source.above(state.mark)
-            is_read = source.layout == state.layout and self._select(spool, source, where, state)
-        return Reading(source, Delta(), "", state.bookmark) if is_read and (changed or spool.rows) else None
+            is_read = source.layout == state.layout and self._select(spool, source, state, where)
+        reading = Reading(source, Delta(by_cursor=not changed), "", state.bookmark)
+        return reading if is_read and (changed or spool.rows) else None
 
     def written_since_bookmark(self, spool: Spool, state: TransferState) -> Reading | None:
         """The rows that the engine says were written since the last comparison. It computes no checksum."""
@@ -79,8 +83,8 @@ class Reader:
         def read(table: Relation) -> Reading | None:
             source = self._source(table, state.decimals)
             written = source.layout == state.layout and self._bulk.written_since(table, state.bookmark)
-            where = written and source.with_keys_of(written, _most_rows(state) + 1)
-            if not (where and self._select(spool, source, where, state)):
+            rows = written and source.with_keys_of(written, _most_rows(state) + 1)
+            if not (rows and self._select(spool, source, state, among=rows)):
                 return None
             signal = self._checked.signal
             return Reading(
@@ -104,7 +108,7 @@ class Reader:
             else:
                 self._fill(spool, source, source.in_buckets(delta.buckets, watermark) if delta else "")
             rows = state.rows if state and delta else spool.rows
-            bookmark = self._bulk.bookmark(table) if source.key and is_large(rows) else ""
+            bookmark = self._bulk.bookmark(table) if source.key and self._is_large(rows) else ""
             return Reading(source, delta, "", bookmark)
 
         return self._checked.run(read)._replace(signal=self._checked.signal)
@@ -126,13 +130,17 @@ class Reader:
         native = self._bulk.engine.settings.type == self._writer.engine.settings.type
         return Source(self._bulk, table, self._config, decimals, native=native)
 
-    def _select(self, spool: Spool, source: Source, where: str, state: TransferState) -> bool:
+    def _select(
+        self, spool: Spool, source: Source, state: TransferState, where: str = "", among: str = ""
+    ) -> bool:
         """Returns False if there are too many rows."""
-        self._fill(spool, source, where, _most_rows(state) + 1)
+        self._fill(spool, source, where, _most_rows(state) + 1, among)
         return spool.rows <= _most_rows(state)
 
-    def _fill(self, spool: Spool, source: Source, where: str, limit: int | None = None) -> None:
-        with closing(source.read(where, limit)) as batches:
+    def _fill(
+        self, spool: Spool, source: Source, where: str, limit: int | None = None, among: str = ""
+    ) -> None:
+        with closing(source.read(where, limit, among)) as batches:
             spool.fill(source.staged, self._with_progress(batches))
 
 

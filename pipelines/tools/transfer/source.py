@@ -123,14 +123,23 @@ class Source(Shape):
         return f"{self.above(watermark)} OR {one_of(self._bucket, buckets)}"
 
     def with_keys_of(self, where: str, limit: int) -> str:
-        """A condition for all rows that share a key with one that meets `where`, so that duplicates show."""
-        key = self._bulk.listed(self.key)
-        return f"({key}) IN (SELECT {key} FROM {self._table} WHERE {where} LIMIT {limit})"
+        """A query for the rows that share a key with one that meets `where`, so that a bad key shows."""
+        key, rows = self._bulk.listed(self.key), f"SELECT * FROM {self._table} WHERE"
+        is_null = " OR ".join(f"{name} IS NULL" for name in map(self._bulk.engine.quote, self.key))
+        # IN matches no NULL. The EXISTS spares the table another scan unless there is one.
+        return (
+            f"WITH pipelines_keys AS (SELECT {key} FROM {self._table} WHERE {where} LIMIT {limit}) "
+            f"{rows} ({key}) IN (SELECT * FROM pipelines_keys) UNION ALL "
+            f"{rows} ({is_null}) AND EXISTS (SELECT 1 FROM pipelines_keys WHERE {is_null})"
+        )
 
-    def read(self, where: str = "", limit: int | None = None) -> Generator[pa.RecordBatch, None, None]:
-        """The rows that meet a condition, or every row."""
+    def read(
+        self, where: str = "", limit: int | None = None, among: str = ""
+    ) -> Generator[pa.RecordBatch, None, None]:
+        """The rows that meet a condition, or every row. `among` is a query to read in place of the table."""
         selected = [self._bulk.listed(self.columns.names), *([self._bucket_and_hash()] if self.key else [])]
-        sql = f"SELECT {', '.join(selected)} FROM {self._table}"
+        rows = f"({among}) AS pipelines_source" if among else self._table
+        sql = f"SELECT {', '.join(selected)} FROM {rows}"
         sql += f" WHERE {where}" * bool(where) + f" LIMIT {limit}" * bool(limit)
         for batch in self._bulk.read(sql, self.staged):
             if self.key:

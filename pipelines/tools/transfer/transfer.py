@@ -53,7 +53,7 @@ class Transfer:
             attempt.source_checks,
         )
         progress = partial(self._with_progress, verb="read")
-        self._source = Reader(reader, self._writer, self._config, self._checked, progress)
+        self._source = Reader(reader, self._writer, self._config, self._checked, progress, self._is_large)
         self._is_atomic = self._writer.engine.capabilities.transactions
         self._rows_moved = 0
 
@@ -64,6 +64,9 @@ class Transfer:
             if not self._destination.is_table:
                 raise
         return self._empty()
+
+    def _is_large(self, rows: int) -> bool:
+        return self._attempt.is_large or is_large(rows)
 
     def _empty(self) -> Built:
         """Removes every row, and keeps the columns."""
@@ -91,7 +94,7 @@ class Transfer:
 
     def _copy_changes(self, state: TransferState) -> Built | None:
         """Tries each way to find the changes, from the cheapest."""
-        if is_large(state.rows) and state.inventory:
+        if self._is_large(state.rows) and state.inventory:
             known = partial(self._source.known_changes, state=state, attempt=self._attempt)
             for read in (known, partial(self._source.written_since_bookmark, state=state)):
                 if built := self._copy(partial(_unless_refused, read), state):
@@ -159,17 +162,22 @@ class Transfer:
         # In a snapshot, the signals include no write that someone else commits meanwhile.
         with self._writer.snapshot(destination.table), ExitStack() as stack:
             # A signal that is worked out from the written rows alone leaves any other write to show later.
-            by_sums = is_large(state.rows) and self._is_atomic and not destination.has_side_effects()
+            by_sums = self._is_large(state.rows) and self._is_atomic and not destination.has_side_effects()
             signals = self._signals_before(state, by_sums=by_sums)
             self._rows_moved += spool.rows
             overlap = Overlap()
-            if is_large(state.rows):
+            if self._is_large(state.rows):
                 destination.index(source.key)
             if spool.rows or gone:
                 stack.enter_context(
                     destination.staged(source, self._with_progress(spool, "loaded"), spool.size)
                 )
                 overlap = destination.overlap(source, delta.buckets, with_checksum=not delta.before)
+            if delta.by_cursor and overlap.known:
+                # It may be a duplicate, not an update. If it is then deleted, only checksums would tell.
+                if self._config.append_only:
+                    return None
+                reading = reading._replace(bookmark="")
             if not delta.before:
                 gone, gone_checksum = overlap.known, overlap.checksum
             elif overlap.outside:
