@@ -29,12 +29,12 @@ class StagedKeys:
         # The transfers that can use the keys, with their own. An update must leave such a key as it is.
         self._keys: dict[Node, Sequence[str]] = {}
         if observed.is_quick and node.key in observed.hints and node.incremental and not node.in_batches:
-            merged_on = {name.lower() for name in node.unique_key}
             for child in map(graph.nodes.__getitem__, graph.children[node.key]):
                 transfer = run.workspace.config.transfers.get(child.key)
                 key = transfer.key if transfer else ()
                 is_level = observed.record(child).inputs == observed.inputs(child)
-                if key and is_level and (not merged_on or merged_on >= {name.lower() for name in key}):
+                merged_on = {found for name in node.unique_key for found in columns_named([name], key) or ()}
+                if key and is_level and (not node.unique_key or merged_on == set(key)):
                     self._keys[child] = key
 
     def before_statement(self, tokens: Sequence[Token]) -> None:

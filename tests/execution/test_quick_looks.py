@@ -132,7 +132,8 @@ def test_no_change_is_missed_for_good_and_none_is_appended_twice(engine_type, pr
 
 @ENGINES
 def test_a_new_row_reaches_the_copy_with_no_scan_of_ours(large, engine_type, monkeypatch):
-    large.dbt({"models/keyed.sql": keyed(), "models/s.yml": column_tests(keyed=("amount", ["not_null"]))})
+    checks = column_tests(keyed=("amount", ["not_null"]))
+    large.dbt({"models/keyed.sql": keyed(unique_key='"id"'), "models/s.yml": checks})
     large.wire(transfer("keyed", "db/mart/keyed", "db"))
     with monkeypatch.context() as patch:
         patch.setattr(Sums, "signal", property(lambda self: pytest.fail("A table was scanned.")))

@@ -16,11 +16,11 @@ def changed_rows(this):
     return f"except select {COLUMNS} from {this}"
 
 
-def keyed(**config):
+def keyed(unique_key="id", **config):
     sql = (
         f"select {COLUMNS} from {ORDERS} {{% if is_incremental() %}}{changed_rows('{{ this }}')}{{% endif %}}"
     )
-    return dbt_model(sql, materialized="incremental", unique_key="id", **config)
+    return dbt_model(sql, materialized="incremental", unique_key=unique_key, **config)
 
 
 def transfer(name, source, engine="far"):
