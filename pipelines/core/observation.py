@@ -1,6 +1,6 @@
 """What the engines said about some steps, and from that, whether each is out of date."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
@@ -135,11 +135,6 @@ class Observation:
             return Reason(Cause.ALTERED)
         inputs = self.inputs(step)
         changed = [key for key in {**inputs, **record.inputs} if inputs.get(key) != record.inputs.get(key)]
-        if changed and isinstance(step, Node) and step.fixes_columns:
-            # Release 0.1.0 recorded no columns for a wildcard, or for a dbt view that it did not translate.
-            bare = replace(self, column_hashes={}).inputs(step)
-            exempt = {key for key in bare if step.translated or key.endswith("*")}
-            changed = [key for key in changed if key not in exempt or bare[key] != record.inputs.get(key)]
         if record.source_signal and not changed:  # a hand edit changes the signal, and not the version
             copied = record.source_signal
             exact = [key for key in step.reads if key not in self.estimated]

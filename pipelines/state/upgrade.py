@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pipelines.core.engine import Engine, earlier_signal
 from pipelines.core.errors import EngineError
-from pipelines.core.graph import Refresh, by_engine, reachable
+from pipelines.core.graph import Node, Refresh, by_engine, reachable
 from pipelines.core.naming import Names
 from pipelines.core.observation import Observation
 from pipelines.core.records import Record
@@ -21,6 +21,7 @@ def has_earlier_signal(engine: Engine, record: Record) -> bool:
 
 def upgrade_records(observed: Observation) -> None:
     """Wherever a record matches the old form of a present signal, gives it the new form, in memory."""
+    _adopt_columns(observed)
     signals = {key: earlier_signal(s) for key, s in observed.signals.items() if earlier_signal(s)}
     earlier = replace(observed, signals=signals)
     if earlier.signals == observed.signals:
@@ -41,7 +42,20 @@ def upgrade_records(observed: Observation) -> None:
             if record.detail.get("signal") == old:
                 changes["detail"] = {**record.detail, "signal": observed.signals[step.id]}
         if changes and (upgraded := replace(record, **changes)) != record:
-            observed.records[step], observed.before_upgrade[step] = upgraded, record
+            observed.records[step] = upgraded
+            observed.before_upgrade.setdefault(step, record)
+
+
+def _adopt_columns(observed: Observation) -> None:
+    """Release 0.1.0 recorded no columns for a wildcard, or for what an untranslated dbt view reads."""
+    without_columns = replace(observed, column_hashes={})
+    for view, record in observed.records.items():
+        keys = [k for k in view.reads if view.translated or k.endswith("*")] if isinstance(view, Node) else ()
+        if keys and observed.column_hashes:
+            bare, now = without_columns.inputs(view), observed.inputs(view)
+            if adopted := {k: now[k] for k in keys if bare.get(k) == record.inputs.get(k) != now.get(k)}:
+                observed.records[view] = replace(record, inputs={**record.inputs, **adopted})
+                observed.before_upgrade[view] = record
 
 
 def store_upgraded_records(workspace: WorkspaceView, names: Names, observed: Observation) -> None:

@@ -225,6 +225,19 @@ def test_init_says_what_becomes_of_a_projects_sql(project, outputs, dialect, not
     assert written(project)["projects"]["team"].get("dialect") == dialect
 
 
+def test_a_postgres_project_divides_and_sorts_as_in_production_and_each_run_warns(project):
+    project.write(
+        {
+            "dbt_project.yml": "name: shop\nprofile: shop",
+            "profiles.yml": "shop: {outputs: {prod: {type: postgres, host: 127.0.0.1}}}",
+            "models/m.sql": "select 1 / 2 as half, n from (values (1), (null)) t(n) order by n desc limit 1",
+        }
+    )
+    command(project, "init")
+    assert "is not translated for duckdb" in project.cli("build").stderr
+    assert project.sql("warehouse", "FROM main.m") == [{"half": 0, "n": None}]
+
+
 def test_nothing_is_overwritten(project):
     with pytest.raises(UsageError, match="No dbt or Dataform project"):
         command(project, "init")

@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 from pipelines.cli import cli
 from pipelines.core.errors import UsageError
+from pipelines.engines.bigquery.jobs import Jobs
 from tests.support.servers import bigquery, open_engine
 
 SOURCES = """
@@ -141,7 +142,8 @@ def test_bigquerys_tables_keep_their_types_and_cost_no_job(project, pull, monkey
         "events_2": f"SELECT {wide}, DATETIME '2024-01-01' AS added",
     }.items():
         production.execute(f"CREATE TABLE `{settings['project']}.live.{table}` AS {query}")
-    monkeypatch.setattr("pipelines.engines.bigquery.jobs.Jobs.run", lambda *_, **__: pytest.fail("a job"))
+    run_job = Jobs.run
+    monkeypatch.setattr(Jobs, "run", lambda *_, **__: pytest.fail("a job"))
 
     assert pull("--rows", "2")["pulled"]["wh/raw/orders"] == 2
     assert orphans(project) == []
@@ -154,3 +156,26 @@ def test_bigquerys_tables_keep_their_types_and_cost_no_job(project, pull, monkey
     }
     assert project.build().ok
     assert project.sql("wh", "FROM main.seen") == [{"n": 2}]
+
+    monkeypatch.setattr(Jobs, "run", run_job)
+    monkeypatch.setattr("pipelines.engines.bigquery.bulk._MOST_BYTES_TO_LIST", -1)
+    items = f"`{settings['project']}.live.items`"
+    production.execute(f"DROP TABLE {items}")
+    production.execute(f"CREATE VIEW {items} AS SELECT 8 AS order_id")
+    assert pull("--rows", "1", "--select", "sold")["pulled"]["wh/raw/orders"] == 1
+    assert project.sql("wh", "SELECT id FROM raw.orders") == [{"id": 8}]
+
+
+def test_postgres_is_read_with_a_login_that_cannot_write(project, pull, postgres):
+    production = open_engine(postgres)
+    production.execute(
+        "CREATE SCHEMA live; CREATE TABLE live.items AS SELECT 9 AS order_id, ARRAY[1.5::numeric(4, 2)] AS a;"
+        "CREATE TABLE live.orders AS SELECT id, md5(id::text)::uuid customer FROM generate_series(1, 9) id;"
+        "CREATE TABLE live.customers AS SELECT customer AS id, NULL::uuid AS referrer FROM live.orders;"
+        f"ALTER DATABASE {postgres['dbname']} SET default_transaction_read_only = on"
+    )
+    production.close()
+    shop(project, postgres)
+    assert set(pull("--rows", "2", "--select", "sold")["pulled"].values()) == {1, 2}
+    assert orphans(project) == []
+    assert project.sql("wh", "SELECT typeof(a) AS t FROM raw.items") == [{"t": "DECIMAL(4,2)[]"}]

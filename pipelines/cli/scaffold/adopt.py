@@ -24,6 +24,9 @@ _MAX_DEPTH = 5
 _SKIPPED_FOLDERS = ("dbt_packages", "dbt_modules", "node_modules", "target", "logs", "venv", "site-packages")
 _EXAMPLE_PROJECTS = ("dbt_project", "dataform_project", "python_project")
 _SAME_ENGINE_KEYS = ("type", "host", "port", "dbname", "project", "api_server", "path")
+# Of the ways in which DuckDB answers otherwise than these engines, it has settings for two.
+_LIKE_POSTGRES = {"postgres", "risingwave"}
+_AS_POSTGRES = {"integer_division": True, "default_null_order": "postgres"}
 _FOOTER = """
 # To rebuild whenever a table that something else writes has changed:
 # [streams."{engine}/raw/events"]
@@ -98,6 +101,11 @@ def adopting_files(root: Path) -> tuple[dict[str, bytes], list[str]]:
             _settle_dialect(projects[name], profile, production["type"])
         notes.append(f"Found the {tool} project '{name}' in {_toml_value(folder, root)}/")
         notes += [f"  Note: {note}" for note in profile.notes]
+
+    for engine_name, engine in engines.items():
+        own = [name for name in projects if projects[name]["engine"] == engine_name]
+        if all(profiles[name].types and profiles[name].types <= _LIKE_POSTGRES for name in own):
+            engine.local["settings"] = _AS_POSTGRES
 
     tables = {
         **{

@@ -286,7 +286,9 @@ def test_tables_from_before_translation_stay_until_they_are_refreshed(project):
     load_orders(project, "(1, NULL, 'a')")
     succeeds(project.sync())
     project.write({"pipelines.toml": LOCAL + PRODUCTION})
-    assert not succeeds(project.sync()).built
+    assert "up to date" in project.cli("sync").stdout
+    project.sql("wh", "ALTER TABLE raw.orders ADD COLUMN more BIGINT")
+    assert "wh/mart/seen" in succeeds(project.sync()).built
     succeeds(project.build(full_refresh=True))
     assert (values(project, "mart.added"), values(project, "mart.answer")) == ([None], ["b"])
 
