@@ -2,8 +2,7 @@
 
 import re
 import threading
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from itertools import zip_longest
 from typing import Any, NoReturn
@@ -11,17 +10,17 @@ from typing import Any, NoReturn
 from dbt.adapters.bigquery.column import BigQueryColumn
 from dbt.adapters.bigquery.connections import BigQueryAdapterResponse, BigQueryConnectionManager
 from dbt_common.clients.agate_helper import empty_table, table_from_data_flat
-from dbt_common.exceptions import DbtDatabaseError, DbtRuntimeError
+from dbt_common.exceptions import DbtRuntimeError
 from google.cloud.bigquery import SchemaField
 
 from pipelines.core.config import Config
 from pipelines.core.engine import Engine
-from pipelines.core.errors import PipelinesError
 from pipelines.core.graph import Relation
 from pipelines.engines.bigquery.translated import tables
 from pipelines.engines.bigquery.translated.warehouse import Warehouse
 from pipelines.googlesql.errors import unsupported
 from pipelines.googlesql.types import Type
+from pipelines.tools.dbt.internals.guarding import as_dbt_error
 from pipelines.tools.dbt.internals.invocation import AdapterOverrides
 from pipelines.tools.dbt.internals.uncached import UncachedRelations
 
@@ -33,15 +32,6 @@ _CATALOG_COLUMNS = (
     *("column_type", "table_comment", "table_owner", "column_comment"),
 )
 _thread = threading.local()
-
-
-@contextmanager
-def _as_dbt_error() -> Iterator[None]:
-    """dbt reports an error of any other type as a bug of its own."""
-    try:
-        yield
-    except PipelinesError as error:
-        raise DbtDatabaseError(str(error)) from None
 
 
 def _refuse(construct: str) -> NoReturn:
@@ -96,7 +86,7 @@ class _Connections(BigQueryConnectionManager):
     def raw_execute(self, *arguments: Any, **options: Any) -> NoReturn:
         _refuse("A job that the adapter starts for its metadata")
 
-    @_as_dbt_error()
+    @as_dbt_error()
     def execute(self, sql: str, auto_begin: bool = False, fetch: Any = None, limit: int | None = None) -> Any:
         if _SHOWS_GRANTS.match(sql):
             return BigQueryAdapterResponse("OK"), table_from_data_flat([], ["privilege_type", "grantee"])
@@ -114,20 +104,20 @@ class _Adapter(UncachedRelations):
 
     # What exists
 
-    @_as_dbt_error()
+    @as_dbt_error()
     def get_relation(self, database: str, schema: str, identifier: str) -> Any:
         table = self.warehouse.locate(Relation(str(schema), str(identifier), database))
         kind = self.warehouse.engine.kind(table)
         return self._listed(database, schema, identifier, kind) if kind else None
 
-    @_as_dbt_error()
+    @as_dbt_error()
     def list_relations_without_caching(self, schema_relation: Any) -> list[Any]:
         written = _table(schema_relation)
         place = self.warehouse.locate(written)
         found = self.warehouse.engine.tables(place.schema, place.database)
         return [self._listed(schema_relation.database, written.schema, *each) for each in found.items()]
 
-    @_as_dbt_error()
+    @as_dbt_error()
     def list_schemas(self, database: str) -> list[str]:
         prefix = self.warehouse.locate(Relation("", "", database and database.strip("`"))).schema
         return [
@@ -137,11 +127,11 @@ class _Adapter(UncachedRelations):
     def check_schema_exists(self, database: str, schema: str) -> bool:
         return schema in self.list_schemas(database)
 
-    @_as_dbt_error()
+    @as_dbt_error()
     def get_columns_in_relation(self, relation: Any) -> list[Any]:
         return _columns(self.warehouse.columns(_table(relation)))
 
-    @_as_dbt_error()
+    @as_dbt_error()
     def get_columns_in_select_sql(self, select_sql: str) -> list[Any]:
         return _columns(self.warehouse.run(select_sql, fetch=True, limit=0).columns)
 
@@ -191,7 +181,7 @@ class _Adapter(UncachedRelations):
     def is_replaceable(self, *arguments: Any, **options: Any) -> bool:
         return True
 
-    @_as_dbt_error()
+    @as_dbt_error()
     def copy_table(self, source: Any, destination: Any, materialization: str) -> str:
         if "$" in destination.identifier:
             tables.copy_partition(self.warehouse, _table(source), _table(destination), _thread.partition_by)
@@ -202,13 +192,13 @@ class _Adapter(UncachedRelations):
 
     # Writes
 
-    @_as_dbt_error()
+    @as_dbt_error()
     def drop_relation(self, relation: Any) -> None:
         engine, table = self.warehouse.engine, self.warehouse.locate(_table(relation))
         if kind := engine.kind(table):
             self.warehouse.execute(f"DROP {kind.upper()} {engine.render(table)}")
 
-    @_as_dbt_error()
+    @as_dbt_error()
     def drop_schema(self, relation: Any) -> None:
         self.warehouse.run(f"DROP SCHEMA IF EXISTS {relation.without_identifier()} CASCADE")
 
@@ -218,13 +208,13 @@ class _Adapter(UncachedRelations):
         self.copy_table(from_relation, to_relation, "table")
         self.drop_relation(from_relation)
 
-    @_as_dbt_error()
+    @as_dbt_error()
     def alter_table_add_remove_columns(self, relation: Any, add_columns: Any, remove_columns: Any) -> None:
         changes = [f"DROP COLUMN {column.quoted}" for column in remove_columns or ()]
         changes += [f"ADD COLUMN {column.quoted} {column.data_type}" for column in add_columns or ()]
         self.warehouse.run(";".join(f"ALTER TABLE {relation} {change}" for change in changes))
 
-    @_as_dbt_error()
+    @as_dbt_error()
     def sync_struct_columns(
         self, on_schema_change: str, source_relation: Any, target_relation: Any, schema_changes_dict: Any
     ) -> Any:
@@ -232,7 +222,7 @@ class _Adapter(UncachedRelations):
         left = [each for each in schema_changes_dict["new_target_types"] if each["column_name"] not in done]
         return {**schema_changes_dict, "new_target_types": left}
 
-    @_as_dbt_error()
+    @as_dbt_error()
     def load_dataframe(
         self: Any,
         database: str,
@@ -248,12 +238,12 @@ class _Adapter(UncachedRelations):
         table = Relation(schema, table_name, database)
         tables.load_csv(self.warehouse, table, agate_table.original_abspath, types, field_delimiter)
 
-    @_as_dbt_error()
+    @as_dbt_error()
     def update_columns(self, relation: Any, columns: Mapping[str, Any]) -> None:
         described = {name: column.get("description") or "" for name, column in columns.items()}
         tables.describe(self.warehouse, _table(relation), described)
 
-    @_as_dbt_error()
+    @as_dbt_error()
     def update_table_description(self, database: str, schema: str, identifier: str, description: str) -> None:
         tables.describe(self.warehouse, Relation(schema, identifier, database), {"": description})
 

@@ -9,6 +9,7 @@ from typing import Any
 from dbt.adapters.sql import SQLConnectionManager
 from dbt_common.exceptions import DbtRuntimeError
 
+from pipelines.core.errors import PipelinesError
 from pipelines.core.graph import Relation
 from pipelines.sql.guard import Guard, Refused
 from pipelines.tools.dbt.internals.invocation import AdapterOverrides
@@ -61,7 +62,7 @@ def guard_method(adapter: Any, name: str, written: Written | None = None) -> Non
             )
             if table.database == adapter.config.credentials.database:
                 table = table._replace(database=None)
-            with _as_dbt_error():
+            with as_dbt_error(Refused):
                 adapter.branch_guard.check_relation(table, f"adapter.{name}({table})")
         return method(*given, **options)
 
@@ -70,11 +71,11 @@ def guard_method(adapter: Any, name: str, written: Written | None = None) -> Non
 
 
 @contextmanager
-def _as_dbt_error() -> Iterator[None]:
+def as_dbt_error(kind: type[PipelinesError] = PipelinesError) -> Iterator[None]:
     """dbt reports an error of any other type as a bug of its own."""
     try:
         yield
-    except Refused as error:
+    except kind as error:
         raise DbtRuntimeError(str(error)) from None
 
 
@@ -97,7 +98,7 @@ def _guard_connections(connections: Any, guard: Guard) -> None:
         if getattr(thread, "is_cancelling", False):
             return send(sql)
         handle = connections.get_thread_connection().handle if guard.engine.inspector() else None
-        with _as_dbt_error():
+        with as_dbt_error(Refused):
             if isinstance(handle, LentConnection) and handle.guard:  # it guards what it has adapted
                 return send(sql)
             guard.check(sql)
@@ -110,7 +111,7 @@ def _guard_statements(connections: Any, guard: Guard) -> None:
     execute = connections.execute
 
     def guarded(sql: str, *given: Any, **options: Any) -> Any:
-        with _as_dbt_error():
+        with as_dbt_error(Refused):
             guard.check(sql)
         return execute(sql, *given, **options)
 
