@@ -38,8 +38,7 @@ class TranslatedDbt(TransactionalBackend):
 
     def _run_model(self, node: Node, attempt: Attempt, config: Mapping[str, Any]) -> Built:
         built = super()._run_model(node, attempt, config)
-        if built.from_scratch or attempt.detail.get(_TRANSLATED):
-            return replace(built, detail={**built.detail, _TRANSLATED: True})
-        remedy = "Drop it, and build" if node.kind == "snapshot" else "Build it with --full-refresh"
-        self.run.log(f"{node.key} keeps rows that may have been built without translation. {remedy}.")
-        return built
+        if not (built.from_scratch or attempt.detail.get(_TRANSLATED) or node.key in self.run.names.cloned):
+            remedy = "drop it" if node.kind == "snapshot" else "build it with --full-refresh"
+            self.run.log(f"{node.key} keeps earlier rows. If they were built without translation, {remedy}.")
+        return replace(built, detail={**built.detail, _TRANSLATED: True})

@@ -35,6 +35,7 @@ from pipelines.core.implicit import InputList, InputLog
 from pipelines.core.secrets import RedactedStream, redact
 from pipelines.sql.guard import Guard
 from pipelines.tools.dbt.backend import backend_of
+from pipelines.tools.dbt.dialect import DIALECT
 from pipelines.tools.dbt.internals.guarding import guard_adapter
 from pipelines.tools.dbt.internals.invocation import no_project, profile_of, without_colours
 from pipelines.tools.dbt.internals.patches import Globals, project_globals, swapped_in
@@ -146,6 +147,8 @@ class DbtCommand:
                 return _stock_execute(runner, *given)
             try:
                 with loaded.building(self._describe(key, runner.node)) as (inputs, succeeded):
+                    if settings.dialect.can_be_translated:
+                        inputs.add(DIALECT)
                     with tracing(Trace(scope, unique_id, inputs)):
                         result = _stock_execute(runner, *given)
                     if result.status == "success":
