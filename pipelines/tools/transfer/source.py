@@ -79,7 +79,9 @@ class Source(Shape):
         """The sizes of the columns whose types were fitted to their values."""
         fitted = [field for field in self.columns if types.logical(field) == types.FITTED]
         kinds = {field.name: getattr(field.type, "value_type", field.type) for field in fitted}
-        return {name: [kind.precision, kind.scale] for name, kind in kinds.items()}
+        return {
+            name: [kind.precision, kind.scale] for name, kind in kinds.items() if pa.types.is_decimal(kind)
+        }
 
     def _column(self, setting: str, name: str) -> pa.Field:
         matches = [field for field in self.columns if field.name == name] or [
