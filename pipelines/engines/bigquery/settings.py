@@ -20,6 +20,7 @@ _METHOD_KEYS: dict[Method, tuple[str, ...]] = {
     "service-account-json": ("keyfile_json",),
     "oauth-secrets": ("token", "refresh_token"),
 }
+_LONGEST_PATH = 1024
 _SECRETS_IN_A_KEY = ("private_key", "private_key_id")
 
 
@@ -91,6 +92,13 @@ class BigQuerySettings(EngineSettings):
     dataproc_batch: dict[str, Any] | None = None
     gcs_bucket: str | None = None
     submission_method: str | None = None
+
+    @classmethod
+    def with_defaults(cls, name: str, table: dict[str, Any]) -> dict[str, Any]:
+        # An error about a missing file would show the key. In base64, one is longer than any path.
+        if "PRIVATE KEY" in (keyfile := str(table.get("keyfile"))) or len(keyfile) > _LONGEST_PATH:
+            raise ValueError("'keyfile' takes a file's path. Give the key itself as 'keyfile_json'.")
+        return table
 
     @model_validator(mode="before")
     @classmethod
