@@ -19,6 +19,7 @@ from pipelines.core.lineage import OTHERS, ColumnId, TableLineage, Untraceable
 Catalog = Callable[[Relation], tuple[str, Sequence[str] | None]]
 _ADD_TIME_WINDOWS = ("tumble", "hop")
 _MAKE_NUMBERS = ("range", "generate_series")
+_MAY_BE_FIELD, _MAY_BE_SCHEMA = "may_be_field", "may_be_schema"  # notes on what sqlglot takes for a column
 
 
 class _Output(NamedTuple):
@@ -61,7 +62,45 @@ def _parse(sql: str, dialect: str) -> exp.Expr:
             array = exp.column(table.this, table.args["db"])
             alias = exp.TableAlias(columns=[exp.to_identifier(table.alias_or_name)])
             table.replace(exp.Unnest(expressions=[array], alias=alias))
+    if dialect == "bigquery":
+        _name_arrays(query)
+    if dialect == "duckdb":
+        for call in list(query.find_all(exp.Dot)):
+            if isinstance(call.expression, exp.Func):
+                _restore_columns(call)
     return query
+
+
+def _name_arrays(query: exp.Expr) -> None:
+    """sqlglot cannot resolve a subquery over an UNNEST that has no alias."""
+    for number, unnest in enumerate(list(query.find_all(exp.Unnest))):
+        select = unnest.parent_select
+        if (
+            isinstance(unnest.parent, exp.From)
+            and not unnest.args.get("alias")
+            and select
+            and not select.is_star
+        ):
+            unnest.set("alias", exp.TableAlias(columns=[exp.to_identifier(f"__element_{number}")]))
+            for column in select.find_all(exp.Column):
+                column.meta[_MAY_BE_FIELD] = (
+                    not column.table and column.find_ancestor(exp.From) is not unnest.parent
+                )
+
+
+def _restore_columns(call: exp.Dot) -> None:
+    """In DuckDB, `name.lower()` means `lower(name)`. sqlglot takes all before the dot for a schema's name."""
+    parameters = {each.name for function in call.find_all(exp.Lambda) for each in function.expressions}
+    for name in list(call.this.find_all(exp.Identifier)):
+        parent = name.parent
+        is_label = name.arg_key == "this" and isinstance(parent, exp.PropertyEQ | exp.Anonymous)
+        is_field = name.arg_key == "expression" and isinstance(parent, exp.Dot)
+        if is_label or is_field or isinstance(parent, exp.Column) or name.name in parameters:
+            continue
+        if isinstance(parent, exp.Dot) and isinstance(parent.expression, exp.Identifier):
+            parent.replace(exp.column(parent.expression, name))
+        else:
+            name.replace(exp.column(name)).meta[_MAY_BE_SCHEMA] = isinstance(parent, exp.Dot)
 
 
 def _is_array_of_outer_row(table: exp.Table) -> bool:
@@ -85,8 +124,13 @@ def _spell_out_windows(table: exp.Table) -> None:
 def _names(scope: Scope) -> list[str]:
     if isinstance(scope.expression, exp.SetOperation):
         left, right = map(_names, scope.set_operation_scopes)
-        by_name = scope.expression.args.get("by_name")
-        return list(dict.fromkeys(left + right)) if by_name else left
+        union = scope.expression
+        if not union.args.get("by_name") or (union.side == "LEFT" and not union.args.get("on")):
+            return left
+        if listed := union.args.get("on"):
+            return [each.name for each in listed]
+        is_inner = union.kind == "INNER" and OTHERS not in left + right
+        return [name for name in left if name in right] if is_inner else list(dict.fromkeys(left + right))
     if inner := _wrapped(scope):
         return _names(inner)
     selects = scope.expression.selects if isinstance(scope.expression, exp.Select) else []
@@ -99,6 +143,18 @@ def _wrapped(scope: Scope) -> Scope | None:
     if isinstance(outer, exp.Subquery | exp.Lateral) and isinstance(outer.this, exp.Query):
         return next(iter(scope.subquery_scopes + scope.derived_table_scopes), None)
     return None
+
+
+def _implied_conditions(query: exp.Expr) -> Iterator[exp.Expr]:
+    """The selected expressions that DISTINCT, GROUP BY ALL or ORDER BY use without spelling them out."""
+    if not isinstance(query, exp.Select):
+        return
+    distinct, group, order = (query.args.get(clause) for clause in ("distinct", "group", "order"))
+    sorted_by = {column.name for column in order.find_all(exp.Column) if not column.table} if order else ()
+    for each in query.selects:
+        is_grouped = group and group.args.get("all") and not each.find(exp.AggFunc)
+        if is_grouped or (distinct and not distinct.args.get("on")) or each.alias in sorted_by:
+            yield each
 
 
 class _Query:
@@ -171,6 +227,8 @@ class _Query:
                 parts = scope.expression.args.get(clause) or []
                 for part in parts if isinstance(parts, list) else [parts]:
                     lineage.conditions |= self._conditions(scope, part)
+            for part in _implied_conditions(scope.expression):
+                lineage.conditions |= self._conditions(scope, part)
         return lineage
 
     def _conditions(self, scope: Scope, clause: object) -> set[ColumnId]:
@@ -228,11 +286,15 @@ class _Query:
 
     def _part_inputs(self, scope: Scope, part: exp.Expr) -> Iterator[_Item]:
         if isinstance(part, exp.Column) and part.table and not part.is_star:
-            yield from self._read(self._source(scope, part.table), part.name)
+            if part.meta.get(_MAY_BE_FIELD) and part.table not in scope.sources:
+                raise Untraceable(f"{part.name} may be a column, or a field of an array's elements")
+            if self._is_source(scope, part.table):
+                yield from self._read(self._source(scope, part.table), part.name)
+            else:  # a field of a struct
+                yield from self._read_unqualified(scope, part.table)
         elif isinstance(part, exp.Column) and not part.table and part.name not in scope.selected_sources:
-            if len(scope.selected_sources) != 1:
-                raise Untraceable(f"it is not known which table has {part.name}")
-            yield from self._read(self._source(scope, *scope.selected_sources), part.name)
+            if not part.meta.get(_MAY_BE_SCHEMA) or self._open_sources(scope):
+                yield from self._read_unqualified(scope, part.name)
         elif isinstance(part, exp.Column | exp.TableColumn):  # a whole row, as in to_json(t)
             yield from self._whole_row(self._source(scope, part.text("table") or part.name))
         elif isinstance(part, exp.Window):
@@ -249,6 +311,29 @@ class _Query:
                 yield from self._expression_inputs(inner, where)
         else:
             yield from self._whole_row(inner)
+
+    def _open_sources(self, scope: Scope) -> list[Scope | exp.Table]:
+        """Those of a query's sources whose columns are not all known."""
+        sources = (self._source(scope, name) for name in scope.selected_sources)
+        return [each for each in sources if OTHERS in (self._column_names(each) or [OTHERS])]
+
+    def _column_names(self, source: Scope | exp.Table) -> list[str]:
+        return (
+            _names(source)
+            if isinstance(source, Scope)
+            else list(self._tables.get(source.name, ("", None))[1] or [])
+        )
+
+    def _read_unqualified(self, scope: Scope, name: str) -> Iterator[_Item]:
+        """A name that sqlglot could give no table."""
+        sources = [self._source(scope, each) for each in scope.selected_sources]
+        possible = [each for each in sources if name in self._column_names(each)] + self._open_sources(scope)
+        if len(sources) != 1 and len(possible) != 1:
+            raise Untraceable(f"it is not known which table has {name}")
+        return self._read((possible or sources)[0], name)
+
+    def _is_source(self, scope: Scope | None, name: str) -> bool:
+        return scope is not None and (name in scope.sources or self._is_source(scope.parent, name))
 
     def _source(self, scope: Scope, name: str) -> Scope | exp.Table:
         around: Scope | None = scope

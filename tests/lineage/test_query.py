@@ -42,6 +42,12 @@ def short(origins):
         ),
         ("with c as (select * from s.unknown) select k as j from c", {"j": "unknown.k"}),
         ("select *, k + 1 as j from s.unknown", {"*": "unknown.*", "j": "unknown.k"}),
+        (
+            "select a.x.replace(y, '').trim() as t, (id + 1).abs() as n from s.a",
+            {"t": "a.x a.y", "n": "a.id"},
+        ),
+        ("select x.lower() as t, util.tidy(y) as u from s.a", {"t": "a.x", "u": "a.y"}),
+        ("select x, k from s.a, s.unknown", {"x": "a.x", "k": "unknown.k"}),
         ("create table s.t as select x from s.a", {"x": "a.x"}),
     ],
 )
@@ -59,6 +65,15 @@ def test_a_column_comes_from_what_its_value_is_made_of(sql, expected):
         ("select i.sku, B.z.f from `p.s.b` B, unnest(items) i", "bigquery", {"sku": "b.Items", "f": "b.z"}),
         ("select array(select as struct i from b.items i) l from s.b", "bigquery", {"l": "b.Items"}),
         ("select id, v from s.a unpivot (v for k in (x, y))", "bigquery", {"id": "a.id", "v": "a.x a.y"}),
+        ("select (select v.text from unnest(items) where k = 1) t from s.b", "bigquery", {"t": "b.Items"}),
+        ("select sku, z from s.b, unnest(items)", "bigquery", {"sku": "b.Items", "z": "b.z"}),
+        ("select (select id from unnest(items)) t, z from s.b", "bigquery", {"z": "b.z"}),
+        (
+            "select id, x from s.a inner union all by name select z, id from s.b",
+            "bigquery",
+            {"id": "a.id b.id"},
+        ),
+        ("select x from s.a left union all by name select z, id x from s.b", "bigquery", {"x": "a.x b.id"}),
         ('select "Items", z as Low from "s"."b"', "postgres", {"Items": "b.Items", "low": "b.z"}),
         ("select p, q from s.a, unnest(x, y) u(p, q)", "postgres", {"p": "a.x", "q": "a.y"}),
         ("select x from tumble(s.a, y, interval '1 hour')", "risingwave", {"x": "a.x"}),
@@ -102,3 +117,11 @@ def test_a_query_that_cannot_be_read_is_refused_without_quoting_it(sql):
 def test_conditions_are_kept_apart_from_values():
     lineage = trace("with c as (select id, y as w from s.a) select z from c join s.b using (id) where w > 0")
     assert (short(lineage.origins["z"]), short(lineage.conditions)) == ("b.z", "a.id a.y b.id")
+
+
+@pytest.mark.parametrize(
+    "sql",
+    ["x, sum(y) t from s.a group by all", "distinct x from s.a", "x + 1 t, y from s.a order by t limit 1"],
+)
+def test_a_condition_that_names_no_column_counts(sql):
+    assert short(trace("select " + sql).conditions) == "a.x"
