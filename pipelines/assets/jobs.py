@@ -89,4 +89,5 @@ def invalid_definitions_as_usage_error(file: str) -> Iterator[None]:
     try:
         yield
     except (DagsterInvalidDefinitionError, DagsterInvalidConfigError) as error:
-        raise UsageError(f"{file}: Dagster cannot run these definitions. {error}") from None
+        cause = str(error).partition("\n\nStack Trace:")[0]
+        raise UsageError(f"{file}: Dagster cannot run these definitions. {cause}") from None

@@ -16,7 +16,7 @@ from pipelines.core.builder import Built, Verdict
 from pipelines.core.graph import PYTHON, Graph, Node, Step
 from pipelines.core.report import CheckResult, Listener, Report
 from pipelines.core.secrets import redact
-from pipelines.dagster_internals.steps import failure_of, keys_of_step, result_of
+from pipelines.dagster_internals.steps import failure_of, is_failure, keys_of_step, result_of
 from pipelines.execution.executor import Execution
 from pipelines.execution.python_steps import HELD_BACK
 
@@ -45,7 +45,7 @@ class RunReport:
         elif result:
             keys = [result.asset_key]
         else:
-            keys = keys_of_step(job, event) if event.is_step_start or event.is_step_failure else ()
+            keys = keys_of_step(job, event) if event.is_step_start or is_failure(event) else ()
         graph = self._graph
         found = [graph.nodes.get(id_) or graph.checks.get(id_) for id_ in ids_of(graph, keys)]
         steps = graph.in_order(step for step in found if step and (step.tool == PYTHON or not in_process))
@@ -54,7 +54,7 @@ class RunReport:
                 self._note_result(step, result, time.monotonic() - self._started.get(event.step_key, 0))
             elif event.is_step_start:
                 self._listener.started(step)
-        if steps and event.is_step_failure:
+        if steps and is_failure(event):
             self._note_failure(steps, event)
 
     def _note_result(
@@ -74,7 +74,7 @@ class RunReport:
     def _note_failure(self, steps: list[Step], event: DagsterEvent) -> None:
         report, (problem, place) = self._report, failure_of(event)
         if (
-            any(ran.is_error for step in steps if (ran := report.checks.get(step.id)))
+            any(ran.is_error and ran.check.blocking for step in steps if (ran := report.checks.get(step.id)))
             and steps[0].tool == PYTHON
         ):
             return

@@ -27,7 +27,7 @@ def is_automatic(step: RunStep) -> bool:
     return AUTOMATIC_TAG in step.run.tags and not step.run.parent_run_id
 
 
-def _key(graph: Graph, name: str) -> AssetKey | AssetCheckKey:
+def key_of(graph: Graph, name: str) -> AssetKey | AssetCheckKey:
     return asset_key(graph, name) if name in graph.nodes else check_key(graph, name)
 
 
@@ -56,7 +56,7 @@ class RunStatus:
         rejecting = [name for name in self._errors if report.checks[name].unpublished]  # these keep no count
         if not failing or not all(name in failing_before or name in rejecting for name in failing):
             return False
-        if not all(failed_before(step.instance, step.run, _key(self._graph, name)) for name in failing):
+        if not all(failed_before(step.instance, step.run, key_of(self._graph, name)) for name in failing):
             return False
         self._still_failing = failing
         tag_run(step.instance, step.run, STILL_FAILING_TAG, ", ".join(dict.fromkeys(failing))[:500])

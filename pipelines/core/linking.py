@@ -223,7 +223,7 @@ def _with_gates(graph: Graph) -> Graph:
 
     As in dbt, a blocking check gates the assets that descend from every table it reads. A transfer is
     also gated by each error-level check of its source. As in Dagster, a Python check gates what reads
-    its asset.
+    its asset, if it is blocking.
     """
     gates: dict[str, list[str]] = defaultdict(list)
     keys = list(graph.nodes)
@@ -234,7 +234,11 @@ def _with_gates(graph: Graph) -> Graph:
             descendants[dep] |= descendants[key] | bit[key]
 
     for check in graph.checks.values():
-        if check.kind is not CheckKind.DATA or check.warn_only:
+        if (
+            check.kind is not CheckKind.DATA
+            or check.warn_only
+            or (check.tool == PYTHON and not check.blocking)
+        ):
             continue
         guarded = []
         if check.blocking and len(check.reads) == 1:

@@ -1,18 +1,31 @@
-"""Two changes to how Dagster executes a job. Neither affects a job that has nothing of ours in it.
+"""Changes to how Dagster executes a job. None affects a job that has nothing of ours in it.
 
 Dagster takes a step as a whole: if it fails, every later step is abandoned. Our op builds many tables, so
 the steps next to it are judged output by output. Dagster has a setting for half of this, but it belongs to
 the executor, which a library cannot choose, and `execute_in_process` ignores it.
+
+In one process, Dagster sets up every resource before the first step, and gives up the run if one fails.
+Here that fails only the steps that use it, as it would with a process for each step.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from dagster import DagsterEvent, DagsterEventType, ResourceDefinition
+from dagster import (
+    DagsterEvent,
+    DagsterEventType,
+    DagsterResourceFunctionError,
+    InitResourceContext,
+    JobDefinition,
+    ResourceDefinition,
+)
+from dagster._core.execution import resources_init
 from dagster._core.execution.context.system import StepExecutionContext
 from dagster._core.execution.plan import execute_plan
 from dagster._core.execution.plan.active import ActiveExecution
+from dagster._core.execution.plan.objects import StepSuccessData
 from dagster._core.execution.plan.plan import ExecutionPlan
 from dagster._core.storage.tags import RESUME_RETRY_TAG
 
@@ -20,6 +33,9 @@ from pipelines.dagster_internals.retries import events_of_retried_runs
 
 OP_TAG = "pipelines/op"
 WRAPPER_KEY = "pipelines_steps"
+WITHOUT_HOOKS = StepSuccessData(
+    duration_ms=0.0
+)  # for a step that ends well although its code did not succeed
 
 
 class StepWrapper(ResourceDefinition):
@@ -87,8 +103,40 @@ class _ExecutionByOutput(ActiveExecution):
         return any(output.is_dynamic for output in self.get_step_by_key(key).step_outputs)
 
 
+@dataclass(frozen=True)
+class _BrokenResource:
+    """Stands in for a resource that could not be set up."""
+
+    error: DagsterResourceFunctionError
+
+
+def _broken_among(resources: Any) -> _BrokenResource | None:
+    return next((each for each in resources if isinstance(each, _BrokenResource)), None)
+
+
+def _set_up_or_stand_in(context: InitResourceContext, stages: Iterator[Any]) -> Iterator[Any]:
+    """`stages` yields the resource, and tears it down when it is resumed."""
+    if not (broken := _broken_among(context.resources)):
+        try:
+            resource = next(stages)
+        except DagsterResourceFunctionError as error:
+            broken = _BrokenResource(error)
+    if broken:
+        yield resources_init.InitializedResource(broken, "0ms", False)
+    else:
+        yield resource
+        yield from stages
+
+
+def _failed_start(context: StepExecutionContext, broken: _BrokenResource) -> Iterator[DagsterEvent]:
+    yield DagsterEvent.step_start_event(context)
+    raise broken.error
+
+
 @cache
 def install_patches() -> None:
+    required_resources = JobDefinition.get_required_resource_defs
+    set_up, trigger_hooks = resources_init.single_resource_event_generator, execute_plan._trigger_hook
     start, execute_step = ExecutionPlan.start, execute_plan.core_dagster_event_sequence_for_step
 
     def start_by_output(plan: ExecutionPlan, *arguments: Any, **options: Any) -> ActiveExecution:
@@ -97,7 +145,28 @@ def install_patches() -> None:
 
     def execute_wrapped(step_context: StepExecutionContext) -> Iterator[DagsterEvent]:
         wrapper, events = step_context.job_def.resource_defs.get(WRAPPER_KEY), execute_step(step_context)
-        return wrapper.wrap(step_context, events) if isinstance(wrapper, StepWrapper) else events
+        if not isinstance(wrapper, StepWrapper):
+            return events
+        if OP_TAG not in (step_context.step.tags or ()) and (broken := _broken_among(step_context.resources)):
+            events = _failed_start(step_context, broken)
+        return wrapper.wrap(step_context, events)
 
+    def required_with_wrapper(job: JobDefinition) -> Any:
+        """A resource is told only of these, so this is how it knows that the job is one of ours."""
+        wrapper = job.resource_defs.get(WRAPPER_KEY)
+        return {**required_resources(job), WRAPPER_KEY: wrapper} if wrapper else required_resources(job)
+
+    def set_up_resource(context: InitResourceContext, *arguments: Any) -> Any:
+        stages = set_up(context, *arguments)
+        is_ours = context.run and WRAPPER_KEY in context._all_resource_defs
+        return _set_up_or_stand_in(context, stages) if is_ours else stages
+
+    def trigger_due_hooks(context: StepExecutionContext, events: Any) -> Iterator[DagsterEvent]:
+        is_due = not any(event.event_specific_data is WITHOUT_HOOKS for event in events)
+        return trigger_hooks(context, events) if is_due else iter(())
+
+    execute_plan._trigger_hook = trigger_due_hooks  # type: ignore[assignment]
+    JobDefinition.get_required_resource_defs = required_with_wrapper  # type: ignore[method-assign, assignment]
     ExecutionPlan.start = start_by_output  # type: ignore[method-assign, assignment]
     execute_plan.core_dagster_event_sequence_for_step = execute_wrapped
+    resources_init.single_resource_event_generator = set_up_resource  # type: ignore[assignment]

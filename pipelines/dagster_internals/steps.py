@@ -1,6 +1,7 @@
 """One step of a Dagster run: what it was given, what came before it, and how it reports."""
 
 import re
+import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -13,31 +14,36 @@ from dagster import (
     AssetCheckResult,
     AssetKey,
     AssetMaterialization,
+    AssetObservation,
     DagsterEvent,
     DagsterEventType,
     JobDefinition,
     MaterializeResult,
     Output,
+    RetryRequested,
 )
 from dagster._core.definitions.assets.definition.asset_spec import AssetExecutionType
 from dagster._core.definitions.assets.graph.asset_graph import AssetGraph
 from dagster._core.definitions.data_version import DATA_VERSION_IS_USER_PROVIDED_TAG, DATA_VERSION_TAG
 from dagster._core.errors import DagsterAssetCheckFailedError
+from dagster._core.events import EngineEventData
 from dagster._core.execution.context.system import StepExecutionContext
 from dagster._core.execution.plan.execute_step import _get_output_asset_events
 from dagster._core.execution.plan.instance_concurrency_context import InstanceConcurrencyContext
-from dagster._core.execution.plan.objects import StepSuccessData, TypeCheckData
+from dagster._core.execution.plan.objects import TypeCheckData
 from dagster._core.execution.plan.outputs import StepOutputData, StepOutputHandle
+from dagster._utils.error import serializable_error_info_from_exc_info
 from dagster._utils.warnings import disable_dagster_warnings
 
 from pipelines.core.graph import reachable
-from pipelines.dagster_internals.patches import OP_TAG
+from pipelines.dagster_internals.patches import OP_TAG, WITHOUT_HOOKS
 from pipelines.dagster_internals.retries import RETRY_TAGS, events_of, events_of_retried_runs
 
 __all__ = ["DagsterAssetCheckFailedError", "StepExecutionContext"]
 
 Key = AssetKey | AssetCheckKey
 _POOL_POLL_SECONDS = 0.2
+_FAILED_AGAIN = "This has failed an earlier run already."
 
 
 class RunStep:
@@ -117,11 +123,13 @@ class RunStep:
         if not context.step.get_execution_dependency_keys():
             return failed, skipped
         types = {DagsterEventType.STEP_SUCCESS, DagsterEventType.STEP_SKIPPED, DagsterEventType.STEP_OUTPUT}
-        events = events_of(self.instance, self.run.run_id, types)
+        events = events_of(self.instance, self.run.run_id, {*types, DagsterEventType.ENGINE_EVENT})
+        failed_again = {event.step_key for event in events if is_failure(event)}
+        events = [event for event in events if not event.is_engine_event]
         events += events_of_retried_runs(self.instance, self.run, types, *RETRY_TAGS)
         made = {event.step_output_data.step_output_handle for event in events if event.is_successful_output}
         ended_well = {event.step_key for event in events if not event.is_successful_output}
-        succeeded = {event.step_key for event in events if event.is_step_success}
+        succeeded = {event.step_key for event in events if event.is_step_success} - failed_again
         in_run = self.run.step_keys_to_execute
         for each in context.step.step_inputs:
             key = self._layer.get_asset_key_for_node_input(context.node_handle, each.name)
@@ -214,10 +222,21 @@ class RunStep:
         yield DagsterEvent.step_start_event(self._context)
         self._context.log.info(why)
         yield from map(self._output, self.outputs if with_outputs else ())
-        yield self.success()
+        yield DagsterEvent.step_success_event(self._context, WITHOUT_HOOKS)
 
-    def success(self) -> DagsterEvent:
-        return DagsterEvent.step_success_event(self._context, StepSuccessData(duration_ms=0.0))
+    def will_be_retried(self, error: Exception) -> bool:
+        context = self._context
+        has_tries = isinstance(error, RetryRequested) and context.previous_attempt_count < error.max_retries
+        return has_tries and not context.retry_mode.disabled
+
+    def end_without_failing(self) -> Iterator[DagsterEvent]:
+        """Logs the exception being handled, and ends the step with no more outputs and no hooks."""
+        data = EngineEventData(error=serializable_error_info_from_exc_info(sys.exc_info()))
+        yield DagsterEvent.engine_event(self._context, _FAILED_AGAIN, data)
+        yield DagsterEvent.step_success_event(self._context, WITHOUT_HOOKS)
+
+    def observation(self, observed: AssetObservation) -> DagsterEvent:
+        return DagsterEvent.asset_observation(self._context, observed)
 
     def _output(self, name: str) -> DagsterEvent:
         data = StepOutputData(StepOutputHandle(self.key, name), TypeCheckData(success=True, label=name))
@@ -242,14 +261,19 @@ def keys_of_step(job: JobDefinition, event: DagsterEvent) -> Collection[Key]:
     return assets.asset_and_check_keys if assets else ()
 
 
+def is_failure(event: DagsterEvent) -> bool:
+    """Whether a step failed, even if `end_without_failing` kept that from failing the run."""
+    return event.is_step_failure or (event.is_engine_event and event.message == _FAILED_AGAIN)
+
+
 def failure_of(event: DagsterEvent) -> tuple[str, list[tuple[str, str]]]:
     """What a step's own code raised, and the file and line of each call that led there."""
-    data = event.step_failure_data
-    error = data.error
+    data = event.step_failure_data if event.is_step_failure else None
+    error = (data or event.engine_event_data).error
     while error and error.cause and (error.cls_name or "").startswith(("Dagster", "RetryRequested")):
         error = error.cause
     calls = re.findall(r'File "(.*?)", line (\d+)', "".join(error.stack)) if error else []
-    given = data.user_failure_data and data.user_failure_data.description
+    given = data and data.user_failure_data and data.user_failure_data.description
     message = re.sub(r"^[\w.]+\.(?=\w+: )", "", error.message.strip()) if error else "It failed."
     return given or message, calls
 

@@ -78,10 +78,10 @@ class PythonSteps:
     def is_up_to_date(self) -> bool:
         return not any(map(self._observed.why_outdated, self._steps))
 
-    def was_failing(self, check: Check) -> bool:
+    def was_failing(self, step: Step) -> bool:
         """Whether its present code had failed before this run."""
-        record = self._observed.record(check)
-        return bool(record.failures) and record.failed_code == check.code_hash
+        record = self._observed.record(step)
+        return bool(record.failures) and record.failed_code == step.code_hash
 
     def begin(self) -> None:
         """Marks the assets as under way, so that they are out of date if the run dies."""
@@ -99,8 +99,9 @@ class PythonSteps:
         """
         nodes = [step for step in self._steps if isinstance(step, Node)]
         # A function that raises after it has reported everything has still failed.
-        failed = not ok and not any(errors.values()) and {*built, *errors} >= set(self._steps)
-        self._write({node: self._node_record(node, {} if failed else built, ok) for node in nodes})
+        is_blocked = any(check.blocking for check in errors if errors[check])
+        failed = not ok and not is_blocked and {*built, *errors} >= set(self._steps)
+        self._write_nodes({node: self._node_record(node, {} if failed else built, ok) for node in nodes})
         if checks := [
             step for step in self._steps if isinstance(step, Check) and (step in errors or not nodes or ok)
         ]:
@@ -109,6 +110,18 @@ class PythonSteps:
             self._write(
                 {c: self._check_record(c, inputs[c], failed or errors.get(c, not ok)) for c in checks}
             )
+
+    def _write_nodes(self, records: Mapping[Node, Record]) -> None:
+        """An asset that reads another of the same function was made from that one's new version."""
+        self._write(dict(records.items()))
+        own = {node.key for node in records}
+        if readers := [
+            n for n, record in records.items() if own.intersection(n.deps) and not record.failures
+        ]:
+            after = self._observer.observe(readers)
+            for node in readers:
+                new = {key: version for key, version in after.inputs(node).items() if key in own}
+                self._write({node: replace(records[node], inputs={**records[node].inputs, **new})})
 
     def _mark(self, node: Node) -> Record:
         before = self._observed.record(node)

@@ -26,7 +26,13 @@ def team_assets(team: TeamModule) -> list[AssetsDefinition]:
         elif isinstance(given, AssetSpec):
             found.append(AssetsDefinition(specs=[given]))
         elif isinstance(given, SourceAsset):
-            found.append(AssetsDefinition(specs=[AssetSpec(given.key, description=given.description)]))
+            spec = AssetSpec(
+                given.key,
+                description=given.description,
+                metadata=given.raw_metadata,
+                partitions_def=given.partitions_def,
+            ).with_io_manager_key(given.get_io_manager_key())
+            found.append(AssetsDefinition(specs=[spec], resource_defs=given.resource_defs))
         else:
             raise UsageError(
                 f"{team.file}: the assets of a {type(given).__name__} are unknown until Dagster loads them. "
@@ -146,7 +152,6 @@ class DefinitionsReader:
             tool=PYTHON,
             native_id=check_id(spec.asset_key.to_user_string(), spec.name),
             reads=self._keys([spec.asset_key, *(dep.asset_key for dep in spec.additional_deps)]),
-            warn_only=not spec.blocking,
             blocking=spec.blocking,
             code_hash=code,
             state_engine=table.state_engine,
