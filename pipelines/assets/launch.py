@@ -22,6 +22,7 @@ from pipelines.dagster_internals.runs import (
     execute_run,
     module_job,
     module_origin,
+    was_interrupted,
 )
 from pipelines.execution.executor import Execution, names_for
 from pipelines.execution.progress import Progress
@@ -77,7 +78,7 @@ def run_request(workspace: Workspace, request: Request, names: Names | None = No
         if has_python(steps):
             progress.planned(steps)
         failure = execute_run(instance, runnable, run, on_event)
-    if result.is_cancelled or "Interrupt" in (failure or "").partition(":")[0]:
+    if result.is_cancelled or was_interrupted(failure):
         raise Cancelled
     if error := next((each.error for each in result.executions if each.error), None):
         raise error

@@ -91,6 +91,11 @@ def module_job(
     return whole.get_subset(asset_selection=frozenset(assets), asset_check_selection=frozenset(checks))
 
 
+def was_interrupted(failure: str | None) -> bool:
+    """Given what `execute_run` returned."""
+    return "Interrupt" in (failure or "").partition(":")[0]
+
+
 def execute_run(
     instance: DagsterInstance,
     job: JobDefinition | ReconstructableJob,

@@ -24,7 +24,7 @@ from pipelines.core.report import Listener
 from pipelines.core.requests import Request
 from pipelines.core.secrets import RedactedStream
 from pipelines.dagster_internals.definitions import IMPLICIT_ASSET_JOB_NAME
-from pipelines.dagster_internals.runs import create_run, end_run, execute_run, planned_work
+from pipelines.dagster_internals.runs import create_run, end_run, execute_run, planned_work, was_interrupted
 from pipelines.dagster_internals.sensors import SENSOR_NAME_TAG, InstigatorState, origin_of, record_tick
 from pipelines.dagster_internals.status import withdraw_plans
 from pipelines.execution.builders import StepGroup
@@ -176,7 +176,7 @@ class _Runner:
 
     def _outcome(self, steps: frozenset[Step], failure: str | None, seconds: float) -> Outcome:
         report = self._result.whole(steps)
-        if self._result.is_cancelled:
+        if self._result.is_cancelled or was_interrupted(failure):
             return Outcome("Cancelled.", recorded=False)
         if report.ok and not failure:
             return Outcome(f"{len(report.built)} built, {len(report.checks)} checked, {seconds:.2f} s")

@@ -69,6 +69,8 @@ DEFS = """
     @dg.asset
     def mail(total: int) -> None:
         note(f"mail={total}")
+        if (HERE / "interrupted").exists():
+            raise dg.DagsterExecutionInterruptedError
 
     @dg.asset_check(asset=["db", "main", "clean"], blocking=True)
     def positive(tables: Tables):
@@ -152,7 +154,7 @@ def test_the_worker_runs_python_and_a_failing_check_is_one_alert(team):
         origin.get_instigator_origin("stream"), InstigatorType.SENSOR, InstigatorStatus.RUNNING
     )
     with open_instance(live.loaded.config) as instance:
-        runner = _Runner(instance, live)
+        runner, said = _Runner(instance, live), []
 
         def insert(amount):
             team.sql("db", f"insert into raw.orders values (9, {amount})")
@@ -161,15 +163,18 @@ def test_the_worker_runs_python_and_a_failing_check_is_one_alert(team):
                 str(uuid.uuid4()), Trigger(request, sensor, live.loaded.graph.hash, "worker", "New rows.")
             )
             outcome = runner.run(task)
+            said.append(outcome.summary)
             return outcome.ok, instance.get_run_by_id(task.run_id).is_success, calls(team)
 
         calls(team)
         assert insert(5) == (True, True, ["scores", "mail=35"])
         team.write(rules(2, "amount * 2"))  # with no restart
         assert insert(5) == (True, True, ["scores", "mail=80"])
+        team.write({"interrupted": ""})
+        assert (insert(1), said[-1]) == ((True, False, ["scores", "mail=82"]), "Cancelled.")
         assert [insert(-1), insert(-1)] == [(False, False, []), (False, True, [])]
     counts = [team.sql("db", f"select count(*) as n from {name}")[0]["n"] for name in ("apart", "audited")]
-    assert counts == [6, 4]
+    assert counts == [7, 5]
 
 
 def test_a_branch_and_ci_build_their_own_tables(team, git):
