@@ -193,6 +193,10 @@ class Observation:
             return False
         return not self.estimated.isdisjoint(self.graph.through_views(self.inputs(step).keys() & step.reads))
 
+    def failure_hash(self, node: Node) -> str:
+        """Differs whenever a change to its inputs might have fixed a build that failed."""
+        return fingerprint(self.inputs(node), sorted(self.missing.intersection(node.deps)))
+
     def rejection_hash(self, node: Node) -> str:
         """Differs whenever a build that failed its checks might now pass them."""
         checks = self.graph.publish_checks.get(node, ())

@@ -11,6 +11,7 @@ STATE_FORMAT = 2
 _SINCE_FORMAT_2 = {
     "hooks",
     "rejected",
+    "failed_inputs",
     "write",
     "source_signal",
     "source_code",
@@ -39,6 +40,7 @@ class Record:
     creating: bool = False  # that build began with no table, so any rows there now came from it
     failures: int = 0  # in a row
     failed_code: str = ""
+    failed_inputs: str = ""  # a hash of what an asset read when it last failed
     retry_at: float = 0  # when sensors may try again, in Unix time
     hooks: Sequence[str] = ()  # MODEL_HOOKS and PROJECT_HOOKS, while they have still to pass for this data
     rejected: str = ""  # if the last build failed its checks, a hash of what it and they ran on

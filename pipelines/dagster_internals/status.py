@@ -28,11 +28,14 @@ from dagster._core.definitions.data_version import (
     get_input_data_version_tag,
 )
 from dagster._core.remote_origin import RemoteJobOrigin, RemoteRepositoryOrigin
+from dagster._core.storage.asset_check_execution_record import AssetCheckExecutionRecord
 from dagster._core.storage.asset_check_execution_record import AssetCheckExecutionRecordStatus as Status
 from dagster._core.storage.event_log.schema import AssetCheckExecutionsTable, SqlEventLogStorageTable
 from dagster._core.storage.event_log.sql_event_log import SqlEventLogStorage
 from dagster._core.storage.tags import BACKFILL_ID_TAG, SCHEDULE_NAME_TAG, SENSOR_NAME_TAG
 from dagster._record import replace
+
+from pipelines.dagster_internals.history import latest_materializations
 
 __all__ = ["CODE_VERSION_TAG", "DATA_VERSION_TAG", "get_input_data_version_tag"]
 
@@ -76,22 +79,45 @@ def failed_before(instance: DagsterInstance, run: DagsterRun, key: AssetKey | As
     if isinstance(key, AssetCheckKey):
         history = storage.get_asset_check_execution_history(key, limit=3)
         last = next((each for each in history if each.run_id != run.run_id), None)
-        if last and last.status is not Status.PLANNED:
-            return bool(
-                last.evaluation
-                and not last.evaluation.passed
-                and last.evaluation.severity is AssetCheckSeverity.ERROR
-            )
-        run_id = last.run_id if last else None
-    elif isinstance(storage, SqlEventLogStorage):
+        return last is not None and _check_failed(instance, last)
+    if isinstance(storage, SqlEventLogStorage):
         events = SqlEventLogStorageTable.c
         query = sqlalchemy.select(events.run_id).where(*_plans_of(key), events.run_id != run.run_id)
         with storage.index_connection() as connection:
             run_id = connection.scalar(query.order_by(events.id.desc()).limit(1))
-    else:
-        return False
-    earlier = instance.get_run_by_id(run_id) if run_id else None
-    return earlier is not None and earlier.status is DagsterRunStatus.FAILURE
+        return _run_failed(instance, run_id)
+    return False
+
+
+def shown_as_failed(
+    instance: DagsterInstance, unbuilt: Collection[AssetKey], checks: Collection[AssetCheckKey]
+) -> tuple[list[AssetKey], list[AssetCheckKey]]:
+    """Those that show so now. `unbuilt` are assets that their latest runs did not materialize."""
+    plans = {key: instance.get_latest_planned_materialization_info(key) for key in unbuilt}
+    built = {key: last.run_id for key, last in latest_materializations(instance, unbuilt).items()}
+    results = (
+        instance.event_log_storage.get_latest_asset_check_execution_by_key(list(checks)) if checks else {}
+    )
+    return (
+        [
+            k
+            for k, plan in plans.items()
+            if plan and plan.run_id != built.get(k) and _run_failed(instance, plan.run_id)
+        ],
+        [key for key, last in results.items() if _check_failed(instance, last)],
+    )
+
+
+def _check_failed(instance: DagsterInstance, last: AssetCheckExecutionRecord) -> bool:
+    if last.status is Status.PLANNED:
+        return _run_failed(instance, last.run_id)
+    result = last.evaluation
+    return bool(result and not result.passed and result.severity is AssetCheckSeverity.ERROR)
+
+
+def _run_failed(instance: DagsterInstance, run_id: str | None) -> bool:
+    run = instance.get_run_by_id(run_id) if run_id else None
+    return run is not None and run.status is DagsterRunStatus.FAILURE
 
 
 def carry_over_results(

@@ -150,6 +150,8 @@ class Outcomes:
             record = replace(record, inputs=self.observed.inputs(step))
         elif record.creating and not self._may_be_partly_built(step):
             record = replace(record, creating=False)  # if someone now restores the table, it must be kept
+        if isinstance(step, Node):
+            record = replace(record, failed_inputs=self.observed.failure_hash(step))
         self.recorder.put(step, record.after_failure(step.code_hash, time.time()))
         self.report_failure(step.id, problem)
 

@@ -132,7 +132,8 @@ class PythonSteps:
     def _node_record(self, node: Node, built: Mapping[Node, str | None], ok: bool) -> Record:
         before, mark = self._observed.record(node), self._mark(node)
         if node not in built and not ok:
-            return replace(mark, write={}).after_failure(node.code_hash, time.time())
+            failed = replace(mark, write={}, failed_inputs=self._observed.failure_hash(node))
+            return failed.after_failure(node.code_hash, time.time())
         known = before.detail.get("data_version")
         declared = built.get(node, known)
         is_same = (node not in built or (declared and declared == known)) and not mark.write["unfinished"]

@@ -1,4 +1,4 @@
-"""A sensor for each stream, one that judges the sources which no sensor watches, and one for the clock."""
+"""A sensor for each stream, and one each for other sources, for the clock and for failures that are fixed."""
 
 import math
 import os
@@ -31,6 +31,7 @@ from pipelines.sensors.freshness import FreshnessReporter
 from pipelines.sensors.heartbeat import ALWAYS_WITH_WORKER, live_worker, offer_to_worker, worker_problem
 from pipelines.sensors.in_flight import busy_steps
 from pipelines.sensors.merged import MergedAssets, is_owned_by_team
+from pipelines.sensors.recovery import decide_after_fix, unfed_assets
 from pipelines.sensors.run_requests import asset_key
 from pipelines.sensors.staleness import PausedStreams
 from pipelines.sensors.watch import Decision, StreamWatch, sensor_names
@@ -39,6 +40,7 @@ from pipelines.workspace import LiveWorkspace, Workspace
 _STATUS_SECONDS = 10
 _SECONDS_PER_STREAM = 4
 _OTHER_SOURCES_SECONDS = 60
+_RECOVERY_SECONDS, _BILLED_RECOVERY_SECONDS = 15, 300
 
 
 def build_sensors(live: LiveWorkspace) -> list[SensorDefinition]:
@@ -49,6 +51,8 @@ def build_sensors(live: LiveWorkspace) -> list[SensorDefinition]:
         sensors.append(_freshness_sensor(live, others))
     if clocked := clocked_assets(workspace.config, workspace.graph):
         sensors.append(_clock_sensor(live, clocked))
+    if unfed := unfed_assets(workspace.config, workspace.graph):
+        sensors.append(_recovery_sensor(live, unfed))
     return sensors
 
 
@@ -197,6 +201,39 @@ def _clock_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefinitio
             return _result(context, MergedAssets(defined, location_graph(context), keys), plan)
 
     return clock
+
+
+def _recovery_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefinition:
+    defined, engines = live.loaded.graph, live.loaded.config.engines
+    is_billed = any(engines[defined.nodes[key].engine].capabilities.billed for key in keys)
+
+    @sensor(
+        name="after_a_fix",
+        description="Builds a failed asset that no stream feeds, once its code or its inputs have changed.",
+        asset_selection=AssetSelection.all(include_sources=True),
+        minimum_interval_seconds=_BILLED_RECOVERY_SECONDS if is_billed else _RECOVERY_SECONDS,
+        default_status=DefaultSensorStatus.RUNNING,
+    )
+    def after_a_fix(context: SensorEvaluationContext) -> RunRequest | SkipReason:
+        with _plain_errors():
+            workspace = live.current()
+
+            def plan(held: Collection[str]) -> Decision:
+                busy = partial(_busy, context, workspace, held)
+                decision = decide_after_fix(context.instance, workspace, keys, busy)
+                if not (request := decision.request):
+                    return decision
+                if new := request.assets - defined.nodes.keys():
+                    return Decision(None, f"{min(new)} is new. Reload the code location to have it built.")
+                request = replace(request, checks=request.checks & defined.checks.keys())
+                return Decision(request if request.ids else None, decision.reason)
+
+            if not (first := plan(())).request:
+                return SkipReason(first.reason)
+            merged = MergedAssets(defined, location_graph(context), first.request.assets)
+            return _result(context, merged, lambda held: plan(held) if held else first)
+
+    return after_a_fix
 
 
 def _freshness_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefinition:

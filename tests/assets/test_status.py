@@ -47,6 +47,33 @@ def test_a_rejected_build_alerts_once_and_again_for_another_check_or_incident(pr
     assert not succeeds_after("insert into raw.orders values (3, null)")
 
 
+def test_what_no_stream_feeds_is_built_after_a_fix_and_not_before(project):
+    models = {
+        "mart": TABLE + "select if(amount < 0, error('negative'), amount) as amount from " + ORDERS,
+        "top": TABLE + "from {{ ref('mart') }}",
+        "unasked": TABLE + "from {{ ref('mart') }}",
+    }
+    daemon = Daemon(shop(project, models), "after_a_fix")
+
+    def fail_by_hand():
+        project.sql("db", "insert into raw.orders values (3, -1)")
+        job = daemon.repository.get_job("__ASSET_JOB").get_subset(asset_selection={key("mart"), key("top")})
+        assert not job.execute_in_process(instance=daemon.instance, raise_on_error=False).success
+        assert "waits for a change" in daemon.tick().skip_message
+
+    assert daemon.tick().skip_message == "Nothing shows as failed."
+    fail_by_hand()
+    project.sql("db", "insert into raw.orders values (4, 4)")
+    assert (daemon.run(), daemon.last.success) == (["mart", "top"], True)  # it fails again, with no alert
+    assert "waits for a change" in daemon.tick().skip_message
+    project.sql("db", "delete from raw.orders where amount < 0")
+    assert (daemon.run(), daemon.tick().skip_message) == (["mart", "top"], "Nothing shows as failed.")
+    fail_by_hand()
+    project.write({"shop/models/mart.sql": TABLE + "from " + ORDERS})
+    assert (daemon.run(), daemon.tick().skip_message) == (["mart", "top"], "Nothing shows as failed.")
+    assert len(project.sql("db", "from top")) == 4
+
+
 def test_a_table_behind_a_view_is_unsynced_only_while_the_data_differs(project, monkeypatch):
     models = {"stg": "from " + ORDERS, "mart": TABLE + "from {{ ref('stg') }}"}
     daemon = Daemon(shop(project, models, STREAM))
