@@ -50,6 +50,11 @@ def test_blank_lines_and_mixed_line_ends_load_as_a_clean_file_does(project, tmp_
         (",\nid,city\n1,Paris\n", ",", "is not a header"),
         ("id,city\n1,Par\udce9s\n", ",", "not UTF-8"),
         ("", ",", "it is empty"),
+        ("Cities\nid;city\n1;Paris\n", ",", "'Cities', is not a header"),
+        ("Cities\n\nid\tcity\n1\tParis\n", ",", "'Cities', is not a header"),
+        ("Cities,May 2024,\n,,\nid,city,size\n1,Paris,2\n", ",", "is not a header"),
+        ("Saved May 1, 2024\nid,city,size\n1,Paris,2\n", ",", "is not a header"),
+        ("id;Price, EUR\n1;2,50\n", ",", 'delimiter: ";"'),
     ],
 )
 def test_a_file_that_dbt_would_misread_is_refused(tmp_path, text, delimiter, cause):
@@ -68,6 +73,9 @@ def test_a_file_that_dbt_would_misread_is_refused(tmp_path, text, delimiter, cau
         "either|or\nyes\n",
         ",city\n0,Paris\n",  # as pandas writes its index
         "id,\n1,\n",
+        "tags\na;b\nc;d\n",
+        "id,city,\n1,Paris,\n2,Oslo,\n",
+        "id,a|b\n1,2|3\n",
         "id,city\n,\n1,Paris\n",
     ],
 )
