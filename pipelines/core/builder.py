@@ -159,8 +159,12 @@ class Builder(ABC):
         raise NotImplementedError
 
     def hooks_wrote(self, table: Relation, *, is_asset: bool) -> bool:
-        """Whether a hook wrote to a table in the session that has just ended."""
+        """Whether a hook added or changed rows of a table in the session that has just ended."""
         return False
+
+    def rewritten_inputs(self, step: Step) -> Collection[Input]:
+        """The tables that a step read and its own hooks then wrote, where others' writes still count."""
+        return ()
 
     def note_held_back(self, steps: Collection[Step]) -> None:  # noqa: B027
         """Told before a session ends, of the steps that a failure has kept from running."""

@@ -19,6 +19,7 @@ class InputKind(StrEnum):
     COLUMNS = "columns"  # a table
     ASSET = "asset"  # the key of a dependency, whose rows a view's SQL was rendered from
     FILES = "files"  # SQL that reads local files
+    FILE = "file"  # a local path or pattern, whose bytes count
     TABLES = "tables"  # a schema, and perhaps a database
     SCHEMAS = "schemas"  # the one schema that was looked for, if any
     CATALOG = "catalog"  # a query of the engine's catalog

@@ -188,7 +188,8 @@ class Planner:
         for check in self._publish_checks(node):
             if check.id in self._request.elsewhere:
                 continue
-            others = [need for need in needs[check] if need is not node and need not in chosen]
+            first = (*needs[check], *plan.after.get(check, ()))
+            others = [need for need in first if need is not node and need not in chosen]
             projects = dbt_projects | ({check.project} if check.tool == "dbt" else set())
             before = reachable(others, lambda step: (*needs[step], *plan.after.get(step, ())))
             if node not in before and len(projects) < 2:

@@ -122,8 +122,8 @@ class Outcomes:
             is_complete = not (record.hooks or record.rejected or self.observed.why_stale(node))
             self.recorder.put(node, replace(record, failures=0, failed_code="") if is_complete else record)
 
-    def forget_tables_that_hooks_wrote(self, builder: Builder, steps: Iterable[Step]) -> None:
-        """As implicit inputs, they would have each run call for another."""
+    def allow_for_hooks(self, builder: Builder, steps: Iterable[Step]) -> None:
+        """Keeps what hooks wrote from counting as a change, or each run would call for another."""
         reader = InputReader(self._run.workspace, self._run.names, self.observed)
 
         def is_written(step: Step, read: Input) -> bool:
@@ -135,6 +135,12 @@ class Outcomes:
             record = self.observed.record(step)
             values = record.implicit or {}
             kept = {name: value for name, value in values.items() if not is_written(step, input_named(name))}
+            if step.id in self.report.built and (rewritten := builder.rewritten_inputs(step)):
+                log = StepInputs(self._run.workspace, self._run.names, self.observed, step)
+                with suppress(EngineError):  # the build stands
+                    for read in rewritten:
+                        log.add(read)
+                kept |= log.values
             if kept != values:
                 self.recorder.put(step, replace(record, implicit=kept))
 

@@ -114,7 +114,7 @@ class StepPipeline:
                 if closing and not is_cancelled():
                     self.outcomes.record_failed_project_hooks(nodes, checks)
                 raise
-            self.outcomes.forget_tables_that_hooks_wrote(builder, [*nodes, *checks])
+            self.outcomes.allow_for_hooks(builder, [*nodes, *checks])
             for node in nodes:
                 self.outcomes.record_passed_hooks(node, PROJECT_HOOKS)
 

@@ -1,11 +1,13 @@
 """Reads the present values of implicit inputs: to record them with a step, and later to compare them."""
 
+import hashlib
 import time
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from glob import glob
+from pathlib import Path
 from weakref import WeakKeyDictionary
 from zoneinfo import ZoneInfo
 
@@ -39,7 +41,7 @@ class InputReader:
         self._known: dict[tuple[str, Input], str] = {}
 
     def look(
-        self, steps: Iterable[Step], *, quick: bool = False, only: Collection[InputKind] = tuple(InputKind)
+        self, steps: Collection[Step], *, quick: bool = False, only: Collection[InputKind] = tuple(InputKind)
     ) -> None:
         """Adds to the observation the present value of each input in these steps' records."""
         observed, recorded = self.observed, {}
@@ -55,7 +57,7 @@ class InputReader:
                     for name, was in record.implicit.items()
                     if was and input_named(name).kind in only
                 }
-        self._find_graph_tables(recorded)
+        self._find_graph_tables(steps, recorded)
         for step, values in recorded.items():
             skips_queries = quick and self.workspace.config.engines[step.engine].capabilities.billed
             for name, was in values.items():
@@ -69,11 +71,13 @@ class InputReader:
                     values[name] = self._value_or_error(step, read)
             observed.implicit[step] = values
 
-    def _find_graph_tables(self, recorded: dict[Step, dict[str, str]]) -> None:
+    def _find_graph_tables(self, steps: Iterable[Step], recorded: dict[Step, dict[str, str]]) -> None:
         """Finds the assets that steps read and do not depend on. Those that read each other stop counting."""
         graph, found = self.observed.graph, dict[tuple[Step, Step], list[str]]()
-        for step, values in recorded.items():
-            for name in values:
+        for step in steps:
+            # Linking has made dependencies of what is foreseen for an asset, and not for a check.
+            foreseen = [read.name for read in step.implicit] if isinstance(step, Check) else []
+            for name in dict.fromkeys([*recorded.get(step, ()), *foreseen]):
                 key = self.key_of(step, input_named(name))
                 if key and key not in step.reads and not graph.nodes[key].external:
                     found.setdefault((step, graph.nodes[key]), []).append(name)
@@ -81,7 +85,7 @@ class InputReader:
         for (step, asset), names in found.items():
             for name in names:
                 if (step, asset) in circular:
-                    del recorded[step][name]
+                    recorded.get(step, {}).pop(name, None)
                 else:
                     self.observed.also_reads.setdefault(step, {})[name] = asset.id
 
@@ -136,6 +140,8 @@ class InputReader:
                 if not glob(subject[0].split("'")[1], root_dir=folder, recursive=True):
                     return _MISSING
                 return engine.signals.read_files(f"SELECT * FROM {subject[0]}", folder)
+            case InputKind.FILE:
+                return _file_hash(self.workspace.config.folder_of(step.project), *subject)
             case InputKind.TABLES:
                 return self._listing(step, [(subject[0], name) for name in engine.tables(*subject)])
             case InputKind.CATALOG:
@@ -185,6 +191,18 @@ class InputReader:
             )
 
         return fingerprint(sorted(filter(counts, ([str(cell) for cell in row] for row in rows))))
+
+
+def _file_hash(folder: Path, pattern: str) -> str:
+    digests = {}
+    for name in sorted(glob(pattern, root_dir=folder, recursive=True)):
+        try:
+            if (folder / name).is_file():
+                with (folder / name).open("rb") as file:
+                    digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError:
+            digests[name] = _UNREADABLE
+    return fingerprint(digests)
 
 
 def _today(zone: str) -> str:

@@ -1,7 +1,9 @@
 """The implicit inputs that show in a piece of SQL, for dbt and SQLX alike."""
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import groupby
 from typing import NamedTuple
 
 from pipelines.core.graph import Relation
@@ -28,6 +30,7 @@ _WITHOUT_EFFECT = frozenset((
 ))
 # fmt: on
 _QUERY_VERBS = ("SELECT", "WITH", "FROM", "(", "SHOW", "DESCRIBE")
+_FILLS_NO_TABLE = ("ALTER", "ANALYZE", "COMMENT", "DELETE", "GRANT", "LOCK", "REVOKE", "VACUUM")
 
 
 class SqlInputs(NamedTuple):
@@ -38,10 +41,21 @@ class SqlInputs(NamedTuple):
     called: tuple[Relation, ...]
     others: tuple[Input, ...]  # files and the clock
     is_catalog_query: bool  # it reads the catalog, and can be sent again with no effect
+    verb: str  # its first word
+    fills: bool  # it may add or change rows of `written` each time that it is sent
 
 
 def table_input(kind: InputKind, table: Relation, *, rendered: bool = False) -> Input:
     return Input(kind, (table.schema, table.name, *filter(None, [table.database])), rendered)
+
+
+def split_statements(script: str, dialect: str) -> list[list[Token]]:
+    tokens = groupby(tokenize(script, syntax_of(dialect)), lambda token: token.text == ";")
+    return [list(statement) for is_end, statement in tokens if not is_end]
+
+
+def _is_set_up_once(verb: str, tokens: Sequence[Token]) -> bool:
+    return verb == "CREATE" and any(token.word == "EXISTS" for token in tokens[:6])
 
 
 @lru_cache(2048)
@@ -49,6 +63,9 @@ def sql_inputs(sql: str, capabilities: Capabilities, dialect: str) -> SqlInputs:
     """`dialect` is that of the SQL, which may not be the engine's."""
     tokens = tokenize(sql, syntax_of(dialect))
     found, clock = mentions(sql, tokens), clock_reads(tokens)
+    verb = tokens[0].word if tokens else ""
+    if verb == "COPY" and any(token.word == "TO" and not token.depth for token in tokens):
+        found = found._replace(read=found.read + found.written, written=[])
     is_bigquery = dialect == "bigquery"
     folds = capabilities.folds_unquoted_names and not is_bigquery
 
@@ -65,7 +82,6 @@ def sql_inputs(sql: str, capabilities: Capabilities, dialect: str) -> SqlInputs:
     catalog = [path(token) for token in found.read if _CATALOG.fullmatch(path(token))]
     called = {token.parts[-1].lower() for token in found.called}
     listings = set(filter(_CATALOG_FUNCTION.fullmatch, called))
-    verb = tokens[0].word if tokens else ""
     is_catalog_query = (
         bool(catalog or listings or verb in ("SHOW", "DESCRIBE"))
         and verb in _QUERY_VERBS
@@ -76,11 +92,17 @@ def sql_inputs(sql: str, capabilities: Capabilities, dialect: str) -> SqlInputs:
     default_zone = ("UTC",) if is_bigquery else ()
     others = [Input(InputKind.DATE, (zone,) if zone else default_zone) for zone in sorted(clock.dates)]
     others += [Input(InputKind.TIME)] * clock.time
-    others += [Input(InputKind.FILES, (files,)) for files in found.files if _LOCAL_FILES.match(files)]
+    for files in filter(_LOCAL_FILES.match, found.files):
+        is_loaded = verb == "COPY" and files[0] == "'"  # only the statement's options say how to read it
+        others.append(
+            Input(InputKind.FILE, (files[1:-1],)) if is_loaded else Input(InputKind.FILES, (files,))
+        )
     return SqlInputs(
         relations([token for token in found.read if path(token) not in catalog]),
         relations(found.written),
         relations(found.called),
         tuple(others),
         is_catalog_query,
+        verb,
+        verb not in _FILLS_NO_TABLE and not _is_set_up_once(verb, tokens),
     )

@@ -4,15 +4,18 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from string import Template
+from typing import cast
 
 from pipelines.core.builder import Attempt, Built, RunContext
 from pipelines.core.graph import Node, Refresh
+from pipelines.core.settings import EngineSettings
 from pipelines.engines.duckdb.dbt_internals import (
     OVERRIDES,
     DuckDBConnection,
     skip_registering_external_models,
 )
 from pipelines.engines.duckdb.plugin_sources import plugin_source, plugin_sql
+from pipelines.engines.duckdb.settings import DuckDBSettings
 from pipelines.tools.dbt.backend import DbtBackend, Kind
 from pipelines.tools.dbt.code_hashes import Props
 from pipelines.tools.dbt.session import DbtSession
@@ -46,6 +49,12 @@ class DuckDBDbt(TransactionalBackend):
             if self.engine.settings.is_attached(node.relation.database):
                 return DbtBackend.build(self, node, attempt)
             return super().build(node, attempt)
+
+    @classmethod
+    def settings_used(cls, node: Node, connection: EngineSettings) -> list[str]:
+        """A plugin may define a function that any model calls."""
+        has_plugins = bool(cast(DuckDBSettings, connection).plugins) and node.kind != "seed"
+        return ["external_root"] * (node.kind == "external") + ["plugins"] * has_plugins
 
     def cancel(self) -> None:
         for connection in self.session.runner.own_connections():

@@ -8,13 +8,14 @@ from pipelines.config.registry import engine_spec, engine_types, migrations
 from pipelines.core.builder import Attempt, Built, RunContext
 from pipelines.core.engine import Row
 from pipelines.core.graph import Check, Node, Refresh
+from pipelines.core.implicit import Input, InputKind
 from pipelines.core.naming import Names
 from pipelines.core.settings import EngineSettings
 from pipelines.core.workspace import WorkspaceView
 from pipelines.tools.dbt.code_hashes import Props
 from pipelines.tools.dbt.internals.invocation import AdapterOverrides
 from pipelines.tools.dbt.internals.runner import RunResult
-from pipelines.tools.dbt.project import DbtProject
+from pipelines.tools.dbt.project import PROFILE, DbtProject
 from pipelines.tools.dbt.session import DbtSession
 from pipelines.tools.dbt.settings import DbtSettings
 
@@ -74,6 +75,11 @@ class DbtBackend:
     def source_files(cls, source: Props) -> str | None:
         """SQL for the files that the adapter reads in place of a source's table, if it does."""
         return None
+
+    @classmethod
+    def settings_used(cls, node: Node, connection: EngineSettings) -> list[str]:
+        """The engine's keys whose change calls for building `node` again."""
+        return []
 
     def __init__(self, run: RunContext, session: DbtSession) -> None:
         self.run = run
@@ -144,6 +150,11 @@ def backend_of(settings: DbtSettings) -> type[DbtBackend]:
     """That of a project's engine, unless its SQL is translated."""
     stand_in = settings.dialect.stand_in
     return engine_spec(stand_in.type).translated_dbt() if stand_in else backend_for(settings.connection.type)
+
+
+def profile_inputs(settings: DbtSettings, node: Node) -> list[Input]:
+    used = backend_of(settings).settings_used(node, settings.connection)
+    return [Input(InputKind.DEFINITION, (PROFILE, name)) for name in used]
 
 
 def session_outside_a_run(workspace: WorkspaceView, project: DbtProject, names: Names) -> DbtSession:

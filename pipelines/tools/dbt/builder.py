@@ -9,8 +9,8 @@ from pipelines.core.builder import SAMPLE_ROWS, Attempt, Builder, Built, RunCont
 from pipelines.core.engine import Row
 from pipelines.core.errors import PipelinesError, UsageError
 from pipelines.core.graph import Check, CheckKind, Node, Relation, Step
-from pipelines.core.implicit import InputList
-from pipelines.tools.dbt.backend import backend_of
+from pipelines.core.implicit import Input, InputList
+from pipelines.tools.dbt.backend import backend_of, profile_inputs
 from pipelines.tools.dbt.dialect import DIALECT
 from pipelines.tools.dbt.internals.tracing import tracing
 from pipelines.tools.dbt.project import DbtProject
@@ -34,6 +34,8 @@ class DbtBuilder(Builder):
             project.definitions.code,
             project.settings.adapter,
         )
+        self._rewritten: dict[Step, list[Input]] = {}
+        self._settings = project.settings
         self._dialect = project.settings.dialect
         self.has_closing_hooks = self._session.runner.has_end_hooks
 
@@ -43,6 +45,10 @@ class DbtBuilder(Builder):
         if self._dialect.warning:
             self.run.log(f"Warning: {self._dialect.warning}")
         unique_ids = [node.native_id for node in nodes] + [check.native_id for check in checks]
+        for setting in self._session.runner.unheeded_settings(unique_ids):
+            self.run.log(
+                f"Warning: the project '{self.project}' sets a value that does not apply here: {setting}."
+            )
         closing = partial(self._backend.after_commits, nodes)
         return self._session.runner.session(unique_ids, self.run, self._session.engine, closing)
 
@@ -52,8 +58,15 @@ class DbtBuilder(Builder):
             self.run.log(f"{node.key} has `full_refresh: false`, so the full refresh does not apply to it.")
         if self._dialect.can_be_translated:
             attempt.inputs.add(DIALECT)
-        with tracing(Trace(self._scope, node.native_id, attempt.inputs)):
-            return self._backend.build(node, attempt)
+        for read in profile_inputs(self._settings, node):
+            attempt.inputs.add(read)
+        with tracing(trace := Trace(self._scope, node.native_id, attempt.inputs)):
+            built = self._backend.build(node, attempt)
+        self._rewritten[node] = trace.rewritten()
+        return built
+
+    def rewritten_inputs(self, step: Step) -> Collection[Input]:
+        return self._rewritten.get(step, ())
 
     def update_comments(self, node: Node) -> None:
         with self._backend.after_commits([node]):

@@ -2,15 +2,17 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
 
 from pipelines.core.fingerprints import fingerprint
+from pipelines.core.graph import Relation
 from pipelines.core.implicit import ANY_KEY
 from pipelines.core.secrets import has_secret
 from pipelines.tools.dbt.code_hashes import ParseInputs, values_named
+from pipelines.tools.sql_inputs import SqlInputs
 
 GRAPH_SECTIONS = (
     "exposures", "functions", "groups", "metrics", "nodes", "saved_queries", "semantic_models", "sources",
@@ -23,8 +25,17 @@ class ProjectCode:
     """What a project's macros and hooks are."""
 
     macros: Mapping[str, str]  # hashes by unique id, without dbt's own
-    created: Mapping[str, str]  # a hash of each function, view and table that a hook creates, by its name
-    written: frozenset[str]  # the names of the tables whose rows hooks write
+    # For each function, view and table that the project's hooks set up, by its name: a hash of the
+    # statements that do so, and what they read.
+    created: Mapping[str, str] = field(default_factory=dict)
+    created_from: Mapping[str, tuple[SqlInputs, ...]] = field(default_factory=dict)
+    # By the name of a table whose rows hooks add or change: its schema, or "" if that is not spelt out, and
+    # the unique id of the node with the hook.
+    written: Mapping[str, Set[tuple[str, str]]] = field(default_factory=dict)
+
+    def writers(self, table: Relation) -> set[str]:
+        found = self.written.get(table.name.lower(), ())
+        return {unique_id for schema, unique_id in found if schema in ("", table.schema.lower())}
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,11 @@ from dataclasses import replace
 from functools import cache, lru_cache
 
 from pipelines.core.fingerprints import fingerprint
-from pipelines.core.graph import reachable
+from pipelines.core.graph import Relation, reachable
 from pipelines.core.implicit import Input, InputKind, InputList
-from pipelines.sql.tokens import syntax_of, tokenize
 from pipelines.tools.dbt.code_hashes import CodeHasher, Props
 from pipelines.tools.dbt.trace import Trace, TraceScope
-from pipelines.tools.sql_inputs import sql_inputs
+from pipelines.tools.sql_inputs import SqlInputs, split_statements, sql_inputs
 
 _DECLARED, _COMPUTED = "declared__", "computed__"  # stand for Jinja's expressions in SQL
 _JINJA = re.compile(r"\{#.*?#\}|\{%.*?%\}|\{\{-?\s*(.*?)\}\}", re.DOTALL)
@@ -24,15 +23,18 @@ _NEEDS_RENDERING = re.compile(
     r"\bgraph\s*[.\[]|\bmodel\s*[.\[]|Relation\.create|\b(get|load)_relations?\w*\(|\b(run_query|statement)\("
     r"|\brun_started_at\b|\bmodules\.datetime\b|\{\{[^}]*\bcurrent_timestamp"
 )
-_NAME = r"(?:if\s+not\s+exists\s+)?(?:[\w\"`-]*\.)*[\"`]?(\w+)"
+_NAME = r"(?:if\s+not\s+exists\s+)?(?:[\"`]?(?P<schema>[\w-]*)[\"`]?\.)*[\"`]?(?P<name>\w+)"
 _CREATES = re.compile(
-    rf"\bcreate\s+(?:or\s+replace\s+)?(?:\w+\s+)?(?:function|macro|aggregate|view|table)\s+{_NAME}", re.I
+    rf"\bcreate\s+(?:or\s+replace\s+)?(?:\w+\s+)?(?P<kind>function|macro|aggregate|view|table)\s+{_NAME}",
+    re.I,
 )
 _WRITES = re.compile(
-    r"\b(?:(?:insert|merge)\s+into|delete\s+from|update|truncate(?:\s+table)?"
+    r"\b(?:(?:insert|merge)\s+into|update|truncate(?:\s+table)?|copy(?=\s+\S+\s+(?:from\b|\())"
     rf"|create\s+(?:or\s+replace\s+)?table(?!\s+if\b))\s+{_NAME}",
     re.IGNORECASE,
 )
+_DIFFERS_BETWEEN_RUNS = re.compile(r"\b(invocation_id|run_started_at|modules\.datetime)\b")
+_BODY = re.compile(r"\bas\s+(\$\w*\$|')(.*)\1", re.IGNORECASE | re.DOTALL)  # of a function, as a string
 
 
 @lru_cache(2048)
@@ -75,21 +77,38 @@ class Foresight:
         self._capabilities = scope.config.engines[scope.engine].capabilities
         self._dialect = scope.adapter.capabilities.dialect
         self.scope = scope  # hooks are rendered with this one
-        self.scope = replace(
-            scope,
-            code=replace(scope.code, created=self._created_by_hooks(), written=self._written_by_hooks()),
+        created, created_from = self._created_by_hooks()
+        code = replace(scope.code, created=created, created_from=created_from)
+        self._reading = replace(scope, code=code)  # its traces leave out no table that hooks write
+        self.scope = replace(scope, code=replace(code, written=self._written_by_hooks()))
+        built = (
+            node for node in resources.values() if node["resource_type"] in ("model", "seed", "snapshot")
         )
+        self._built = {(node["schema"].lower(), node["alias"].lower()) for node in built}
         self.inputs = cache(self._inputs)
 
     def _inputs(self, unique_id: str) -> tuple[Input, ...]:
         node, found = self._resources[unique_id], InputList()
-        if node.get("language") != "sql" or node.get("test_metadata"):
-            return ()
-        code, trace = node["raw_code"], Trace(self.scope, unique_id, found)
+        trace = Trace(self._reading, unique_id, found)
+        if node.get("language") == "python":
+            trace.python(node["raw_code"], self.scope.config.root)
+            for read in [read for read in found if read.kind is InputKind.FILE]:  # it may be an output
+                found.discard(read)
+        elif node.get("language") == "sql" and not node.get("test_metadata"):
+            self._read_sql(node, trace, found)
+        return tuple(read for read in found if _COMPUTED not in read.name and not self._is_a_log(read))
+
+    def _is_a_log(self, read: Input) -> bool:
+        if read.kind is not InputKind.ROWS:
+            return False
+        table = Relation(*read.subject)
+        is_built = (table.schema.lower(), table.name.lower()) in self._built
+        return not is_built and bool(self.scope.code.writers(table))
+
+    def _read_sql(self, node: Props, trace: Trace, found: InputList) -> None:
+        code = node["raw_code"]
         macros = self._hasher.macros_called_by(code)
-        own, *others = (
-            sql_inputs(_as_sql(text), self._capabilities, self._dialect) for text in (code, *macros)
-        )
+        own, *others = (self._scan(_as_sql(text)) for text in (code, *macros))
         roots = (code, *(text for text in macros if text in self._hasher.root_macros))
         is_unclear = any(_NEEDS_RENDERING.search(text) for text in roots)
         is_unclear |= any(each.others for each in others)
@@ -100,62 +119,107 @@ class Foresight:
                 elif _COMPUTED in str(table) or _DECLARED in str(table):
                     is_unclear = True
                 else:
-                    trace.table(InputKind.ROWS, table, rendered=False)
+                    trace.add_sql(each._replace(read=(table,), called=(), others=()), rendered=False)
+        # Of the tables that its hooks name, the project's own have to be built first.
+        for hook in _hooks_of(node) if node["config"].get("materialized") != "incremental" else ():
+            for table in self._scan(_as_sql(hook)).read:
+                if (table.schema.lower(), table.name.lower()) in self._built:
+                    trace.table(InputKind.ROWS, table)
         trace.add_sql(own._replace(read=()), rendered=False)
         if is_unclear:
-            self._render(Trace(self.scope, unique_id, found))
-        return tuple(read for read in found if _COMPUTED not in read.name)
+            self._render(Trace(self._reading, trace.unique_id, found))
+
+    def _scan(self, sql: str) -> SqlInputs:
+        return sql_inputs(sql, self._capabilities, self._dialect)
 
     def writes(self, unique_id: str) -> bool:
         """Whether rendering a node may write a table, as Elementary's tests do."""
         code = self._resources[unique_id].get("raw_code") or ""
         return any(map(_may_write, (code, *self._hasher.macros_called_by(code))))
 
-    def _created_by_hooks(self) -> dict[str, str]:
-        """A definition's hash covers those of the others that it names."""
+    def _created_by_hooks(self) -> tuple[dict[str, str], dict[str, tuple[SqlInputs, ...]]]:
+        """A definition's hash and inputs cover those of the others that it names."""
         definitions: dict[str, list[str]] = defaultdict(list)
+        statements: dict[str, list[str]] = defaultdict(list)
         for unique_id, node in sorted(self._resources.items()):
             if node["resource_type"] != "operation":
                 continue
-            texts = (node["raw_code"], *self._hasher.macros_called_by(node["raw_code"]))
-            if not (
-                names := {name.lower() for text in texts for name in _CREATES.findall(_name_as_sql(text))}
-            ):
+            is_first = "on-run-start" in node["tags"]
+            text = "\n".join(
+                map(_name_as_sql, (node["raw_code"], *self._hasher.macros_called_by(node["raw_code"])))
+            )
+            names = {found["name"].lower() for found in _CREATES.finditer(text)}
+            if not (names or (is_first and _WRITES.search(text))):
                 continue
             self._render(trace := _HookTrace(self.scope, unique_id))
-            rendered = set()
+            is_steady, rendered = not _DIFFERS_BETWEEN_RUNS.search(text), set()
             for statement in (each for script in trace.scripts for each in self._statements(script)):
-                if created := _CREATES.search(statement):
-                    definitions[created[1].lower()].append(statement)
-                    rendered.add(created[1].lower())
-            for name in names - rendered:  # it is behind a query's result
+                created = _CREATES.search(statement)
+                if not (found := created or (is_first and _WRITES.match(statement))):
+                    continue
+                name, is_table = found["name"].lower(), not created or created["kind"].lower() == "table"
+                names.add(name)
+                statements[name] += [statement] * (is_first or not is_table)
+                if is_steady or not is_table:
+                    definitions[name].append(statement)
+                    rendered.add(name)
+            for name in names - rendered:  # it is behind a query's result, or has the run's id or time
                 definitions[name].append(self._hasher.hash(unique_id))
         words = {
-            name: set(re.findall(r"\w+", " ".join(texts).lower())) for name, texts in definitions.items()
+            name: set(re.findall(r"\w+", " ".join([*texts, *statements[name]]).lower()))
+            for name, texts in definitions.items()
         }
-        return {
-            name: fingerprint(
-                [definitions[each] for each in sorted(reachable([name], lambda n: words[n] & words.keys()))]
+        used = {name: sorted(reachable([name], lambda each: words[each] & words.keys())) for name in words}
+        return (
+            {name: fingerprint([definitions[each] for each in used[name]]) for name in used},
+            {
+                name: tuple(self._read_by(sql) for each in used[name] for sql in statements[each])
+                for name in used
+            },
+        )
+
+    def _read_by(self, statement: str) -> SqlInputs:
+        created = _CREATES.search(statement)
+        is_function = created and created["kind"].lower() not in ("view", "table")
+        if is_function and (body := _BODY.search(statement)):
+            statement = body[2].replace("''", "'") if body[1] == "'" else body[2]
+        found = self._scan(statement)
+        # A column's default, or a function that only returns the time, stamps rows.
+        if not (found.read or re.search(r"[<>]|\b(interval|date_?diff)\b", statement, re.I)):
+            return found._replace(
+                others=tuple(read for read in found.others if read.kind is not InputKind.TIME)
             )
-            for name in definitions
-        }
+        return found
 
     def _statements(self, script: str) -> list[str]:
         """Without comments and layout."""
-        found: list[list[str]] = [[]]
-        for token in tokenize(script, syntax_of(self._dialect)):
-            found += [[]] * (token.word == "CREATE" and found[-1][-1:] == [";"])
-            found[-1].append(token.text)
-        return [" ".join(words).removesuffix(" ;") for words in found]
+        found: list[str] = []
+        for tokens in split_statements(script, self._dialect):
+            text = " ".join(token.text for token in tokens)
+            is_in_a_body = found and re.search(r"\bbegin atomic\b(?!.*; end$)", found[-1], re.I | re.DOTALL)
+            found.append(f"{found.pop()} ; {text}" if is_in_a_body else text)
+        return found
 
-    def _written_by_hooks(self) -> frozenset[str]:
-        hooks = set()
-        for node in self._resources.values():
-            config = node.get("config") or {}
-            hooks |= {hook["sql"] for hook in (*config.get("pre-hook", ()), *config.get("post-hook", ()))}
-            hooks |= {node["raw_code"]} if node["resource_type"] == "operation" else set()
-        texts = {text for hook in hooks for text in (hook, *self._hasher.macros_called_by(hook))}
-        return frozenset(name.lower() for text in texts for name in _WRITES.findall(_name_as_sql(text)))
+    def _written_by_hooks(self) -> dict[str, set[tuple[str, str]]]:
+        @cache
+        def tables(hook: str) -> set[tuple[str, str]]:
+            texts = map(_name_as_sql, (hook, *self._hasher.macros_called_by(hook)))
+            found = (each for text in texts for each in _WRITES.finditer(text))
+            return {(each["name"].lower(), (each["schema"] or "").lower()) for each in found}
+
+        written = defaultdict(set)
+        for unique_id, node in self._resources.items():
+            for hook in [node["raw_code"]] if node["resource_type"] == "operation" else _hooks_of(node):
+                for name, schema in tables(hook):
+                    written[name].add(
+                        ("" if _COMPUTED in schema or _DECLARED in schema else schema, unique_id)
+                    )
+        return dict(written)
+
+
+def _hooks_of(node: Props) -> list[str]:
+    config = node.get("config") or {}
+    return [hook["sql"] for hook in (*config.get("pre-hook", ()), *config.get("post-hook", ()))]
 
 
 @lru_cache(2048)

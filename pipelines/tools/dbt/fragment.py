@@ -25,8 +25,10 @@ from pipelines.core.graph import (
     Relation,
     make_key,
     reachable,
+    split_key,
 )
 from pipelines.core.implicit import Input
+from pipelines.core.naming import fold_case
 from pipelines.tools.dbt.backend import Kind, backend_of, kind_of
 from pipelines.tools.dbt.code_hashes import CodeHasher, ParseInputs, Props, is_ephemeral
 from pipelines.tools.dbt.definitions import ProjectCode, macro_hashes, read_definitions
@@ -87,7 +89,7 @@ class ManifestReader:
         self._production_hasher = CodeHasher(
             self._resources, manifest["macros"], replace(inputs, target=target)
         )
-        code = ProjectCode(macro_hashes(manifest, inputs), {}, frozenset())
+        code = ProjectCode(macro_hashes(manifest, inputs))
         scope = TraceScope(config, self._engine, code, settings.adapter)
         self._foresight = Foresight(scope, self._resources, self._hasher, render)
         self.definitions = read_definitions(manifest, inputs, self._foresight.scope.code)
@@ -96,6 +98,7 @@ class ManifestReader:
             for unique_id, props in self._resources.items()
             if props["resource_type"] in _ASSET_TYPES and not is_ephemeral(props)
         }
+        self._match_sources_to_models()
         self._built = {key for id_, key in self.keys.items() if not id_.startswith("source.")}
         self._hook_targets = HookTargets(self._resources, self.keys, self._hasher)
         self._gates: dict[str, list[str]] = defaultdict(list)  # by the unique id of the guarded model
@@ -119,6 +122,23 @@ class ManifestReader:
             },
         )
         self.environment_variables = self._hasher.environment_variables
+
+    def _match_sources_to_models(self) -> None:
+        """A source that spells a model's table in another letter case gets the model's key."""
+        capabilities = self._connection.capabilities
+
+        def stored(key: str, written_by: str) -> Relation:
+            table, unquoted = split_key(key)[1], _unquoted(self._resources[written_by])
+            folded = unquoted if capabilities.folds_unquoted_names else ()
+            parts = folded if capabilities.case_sensitive else ("schema", "name")
+            return table._replace(**{part: fold_case(getattr(table, part)) for part in parts})
+
+        built = {stored(key, id_): key for id_, key in self.keys.items() if not id_.startswith("source.")}
+        for id_, key in self.keys.items():
+            model = built.get(table := stored(key, id_)) if id_.startswith("source.") else None
+            # The source will be rendered with the model's spelling and its own quotes.
+            if model and stored(model, id_) == table:
+                self.keys[id_] = model
 
     def _parents(self, unique_id: str) -> list[str]:
         parents = self._resources[unique_id].get("depends_on", {}).get("nodes", [])

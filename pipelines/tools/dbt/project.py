@@ -22,7 +22,7 @@ from pipelines.core.graph import Fragment, Relation, make_key
 from pipelines.core.lineage import Renderer
 from pipelines.core.naming import Names
 from pipelines.core.requests import Request
-from pipelines.core.secrets import has_secret
+from pipelines.core.secrets import has_secret, redact_within
 from pipelines.core.workspace import LoadedProject
 from pipelines.files import files_digest, files_stamp, write_atomically
 from pipelines.tools.dbt.definitions import Definitions
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from pipelines.tools.dbt.internals.runner import NodeRunner
 
 
+PROFILE = "profile"  # begins the path of a definition that is one of the engine's keys
 _READ_WHEN_PARSING = [
     name for flag in ("WARN_ERROR", "WARN_ERROR_OPTIONS", "FAIL_FAST") for name in spellings(flag)
 ]
@@ -124,6 +125,8 @@ class DbtProject(LoadedProject):
         refuse_variables(self.settings, request)
 
     def _definition_hash(self, path: tuple[str, ...]) -> str:
+        if path[0] == PROFILE:
+            return fingerprint(redact_within(getattr(self.settings.connection, path[1], None)))
         return self.settings.adapter.type if path == DIALECT.subject else self.definitions.hash(path)
 
     def is_current(self) -> bool:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 
 from pipelines.core.config import Config
 from pipelines.core.graph import Relation
@@ -14,7 +15,8 @@ from pipelines.core.settings import EngineSettings
 from pipelines.core.turns import stepping_aside
 from pipelines.state.implicit import LOCAL_ZONE
 from pipelines.tools.dbt.definitions import ProjectCode
-from pipelines.tools.sql_inputs import SqlInputs, sql_inputs, table_input
+from pipelines.tools.dbt.python_inputs import python_inputs
+from pipelines.tools.sql_inputs import SqlInputs, split_statements, sql_inputs, table_input
 
 _CLOCK_IN_JINJA = re.compile(r"\b(run_started_at|utcnow)\b|\.(?:now|today)\s*\(")
 _MOMENT = re.compile(r"'\d{4}-\d\d-\d\d([ T](?!00:00:00)\d\d:\d\d[^']*)?[^']*'")
@@ -37,6 +39,8 @@ class Trace:
         self.unique_id = unique_id
         self.is_rendering = False  # the node's own SQL, as opposed to its materialization and hooks
         self.has_rendered = False
+        self.in_hook = False
+        self.appends = False  # as in `Node`; set before its hooks run
         self.is_muted = False  # while dbt's own code does the reading
         self.macro_texts: list[str] = []  # of those that rendering has called
         self.own_table: Relation | None = None
@@ -47,6 +51,10 @@ class Trace:
         self._iterated: set[tuple[str, ...]] = set()
         self._tables: set[Input] = set()
         self._written: set[Relation] = set()
+        self._filled: set[Relation] = set()  # those of `_written` whose rows its hooks added or changed
+        self._hooked: set[Relation] = set()  # those that its hooks wrote
+        self._named: set[Input] = set()  # the tables that its own SQL reads
+        self._files: dict[Input, tuple[Path, int | None]] = {}  # a Python model's, with when each was written
         self._copies: list[set[Input]] = []
 
     def add(self, read: Input) -> None:
@@ -81,10 +89,13 @@ class Trace:
 
     def table(self, kind: InputKind, written: Relation, *, rendered: bool = True) -> None:
         table = self._physical(written)
-        name = table.name.lower()
         if not table.schema or (self.own_table and table == self._physical(self.own_table)):
             return
-        if self._is_written(table) or (kind is InputKind.ROWS and name in self.scope.code.written):
+        if kind is InputKind.ROWS and not rendered:
+            self._named.add(table_input(kind, table))
+        if kind is InputKind.ROWS and self.scope.code.writers(table) - {self.unique_id}:
+            return
+        if self._is_written(table):
             return
         self.add(read := table_input(kind, table, rendered=rendered))
         if (
@@ -102,23 +113,50 @@ class Trace:
 
     def before_statement(self, sql: str) -> None:
         """A table that the node itself writes is no input, or each build would call for another."""
-        if not (self.is_rendering or self._tables):
-            return
-        found = self._scan(sql)
-        self._note_writes(found)
-        for read in self._tables if found.written else ():
-            if self._is_written(Relation(*read.subject)):
-                self._log.discard(read)
-        if self.is_rendering:
-            self.add_sql(found, rendered=True)
+        if self.in_hook:
+            for statement in self._scan_each(sql):
+                self._note_hook(statement)
+        elif self.is_rendering or self._tables:
+            self._note_writes(found := self._scan(sql))
+            if self.is_rendering:
+                self.add_sql(found, rendered=True)
 
     def _note_writes(self, found: SqlInputs) -> None:
         self._written.update(self._physical(table) if table.schema else table for table in found.written)
+        for read in self._tables if found.written else ():
+            if self._is_written(Relation(*read.subject)):
+                self._log.discard(read)
 
-    def is_written_by(self, statements: Iterable[str], table: Relation) -> bool:
-        for sql in statements:
-            if table.name.lower() in sql.lower():
-                self._note_writes(self._scan(sql))
+    def _note_hook(self, found: SqlInputs) -> None:
+        """The clock counts only where it shapes the node's rows, so that pruning a log rebuilds nothing."""
+        self._note_writes(found)
+        written = set(map(self._physical, found.written))
+        self._hooked |= written
+        self._filled.update(written if found.fills else ())
+        feeds_node = found.verb == "SET" or any(Relation(*read.subject) in written for read in self._named)
+        if found.verb == "REVOKE" or (self.appends and not feeds_node):
+            return
+        if not (feeds_node or (self.own_table and self._physical(self.own_table) in written)):
+            found = found._replace(others=tuple(read for read in found.others if read.kind not in CLOCK))
+        lasting = tuple(table for table in found.read if "__dbt_" not in table.name)
+        self.add_sql(found._replace(read=lasting), rendered=True)
+
+    def rewritten(self) -> list[Input]:
+        """The tables that its SQL read and its hooks wrote, unless other nodes' hooks may do the same."""
+        return [
+            read
+            for read in self._named
+            if (table := Relation(*read.subject)) in self._hooked
+            and (writers := self.scope.code.writers(table)) <= {self.unique_id}
+            and (writers or table not in self._filled)
+        ]
+
+    def is_written_by(self, scripts: Iterable[str], table: Relation) -> bool:
+        """A DELETE does not count, as it soon finds nothing more to delete."""
+        for script in scripts:
+            for found in self._scan_each(script) if table.name.lower() in script.lower() else ():
+                if found.fills:
+                    self._note_writes(found)
         return self._is_written(table)
 
     def after_statement(self, sql: str) -> None:
@@ -127,6 +165,26 @@ class Trace:
 
     def compiled(self, sql: str) -> None:
         self.add_sql(self._scan(sql), rendered=False)
+
+    def python(self, code: str, folder: Path) -> None:
+        """Adds what shows in a Python model's code."""
+        found = python_inputs(code)
+        queries = [each for sql in found.scripts for each in self._scan_each(sql)]
+        for query in queries:
+            self._note_writes(query)
+        for query in queries:
+            tables = (each for each in query.read if each.schema or each.name not in found.variables)
+            self.add_sql(query._replace(read=tuple(tables)), rendered=False)
+        for read in found.others:
+            if not has_secret(read.subject):
+                self.add(read)
+                if read.kind is InputKind.FILE:
+                    self._files[read] = (path := folder / read.subject[0]), _written_at(path)
+
+    def forget_written_files(self) -> None:
+        for read, (path, written_at) in self._files.items():
+            if _written_at(path) != written_at:
+                self._log.discard(read)
 
     def clock_in_jinja(self, template: str, sql: str) -> None:
         """Jinja's clock shows in the SQL as dates and times that the template does not have."""
@@ -142,15 +200,20 @@ class Trace:
                     self.add(read._replace(rendered=True))
 
     def add_sql(self, found: SqlInputs, *, rendered: bool) -> None:
-        for table in found.read:
-            self.table(InputKind.ROWS, table, rendered=rendered)
-        for read in found.others:
-            if not has_secret(read.subject):
-                self.add(read._replace(rendered=rendered))
-        for name in {
-            each.name.lower() for each in (*found.read, *found.called)
-        } & self.scope.code.created.keys():
+        code = self.scope.code
+        names = sorted({each.name.lower() for each in (*found.read, *found.called)} & code.created.keys())
+        for each in (found, *(statement for name in names for statement in code.created_from.get(name, ()))):
+            for table in each.read:
+                self.table(InputKind.ROWS, table, rendered=rendered)
+            for read in each.others:
+                if not has_secret(read.subject):
+                    self.add(read._replace(rendered=rendered))
+        for name in names:
             self.add(Input(InputKind.DEFINITION, ("hook", name)))
+
+    def _scan_each(self, script: str) -> list[SqlInputs]:
+        statements = split_statements(script, self.scope.adapter.capabilities.dialect)
+        return [self._scan(script[tokens[0].start : tokens[-1].end]) for tokens in statements]
 
     def _scan(self, sql: str) -> SqlInputs:
         return sql_inputs(sql, self._capabilities, self.scope.adapter.capabilities.dialect)
@@ -164,3 +227,10 @@ class Trace:
             config.key_database(engine, table.database),
         )
         return production_name(config, engine, Relation(schema, table.name, database))
+
+
+def _written_at(path: Path) -> int | None:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return None

@@ -10,6 +10,7 @@ from pipelines.core.requests import sync_request
 from pipelines.sensors.watch import StreamWatch
 from pipelines.state.observer import Observer
 from pipelines.state.records import StepRecords
+from pipelines.tools.dbt.python_inputs import python_inputs
 from tests.support.samples import DBT, DUCKDB, ORDERS, SOURCES, STREAM, TABLE, names, shop
 from tests.support.servers import engines_toml
 
@@ -353,3 +354,125 @@ def test_tests_that_keep_tables_or_name_their_model_by_hand_see_its_new_version(
     report = project.sync()
     assert [result.is_error for result in report.checks.values()] == [True, True]
     assert rows(project, "select * from main.orders") == [(2,)]
+
+
+def hooked(sql, materialized="table", **hooks):
+    settings = "".join(f', {name}="{hook}"' for name, hook in hooks.items())
+    return f"{{{{ config(materialized='{materialized}'{settings}) }}}} {sql}"
+
+
+@pytest.mark.parametrize("engine", ["duckdb", "postgres"])
+def test_what_hooks_and_their_functions_read_is_watched(project, request, engine):
+    function = {
+        "duckdb": "create or replace macro raw.rate() as (select max(x) from raw.rates)",
+        "postgres": "create or replace function raw.rate() returns int language sql "
+        "as $$ select max(x) from raw.rates; $$",
+    }[engine]
+    opening = [
+        function,
+        "delete from raw.copied; insert into raw.copied select x from raw.rates",
+        "insert into audit.rates values (1)",
+        "create table if not exists raw.pruned (x int); delete from raw.pruned where x < 0",
+    ]
+    erase = "delete from {{ this }} where x in (select x from raw.erased)"
+    models = {
+        "called": TABLE + "select raw.rate() as x",
+        "of_copy": TABLE + "select x from raw.copied",
+        "same_name": TABLE + "select x from raw.rates",
+        "of_pruned": TABLE + "select x from raw.pruned",
+        "erased": hooked("select 1 as x union select 2", post_hook=erase),
+        "erased_log": hooked("select 1 as x", "incremental", post_hook=erase),
+        "a_early": hooked("select 1 as x", post_hook="insert into {{ this }} select x from main.z_late"),
+        "z_late": TABLE + "select 5 as x",
+        "consumer": hooked("select x from raw.queue", "incremental", post_hook="delete from raw.queue"),
+        "marker": hooked("select count(*) as n from raw.jobs", post_hook="update raw.jobs set x = x + 1"),
+        "tidy": hooked("select 1 as x", post_hook="delete from audit.rates where now() < '2000-01-01'"),
+    }
+    engines = engines_toml(db=request.getfixturevalue("postgres")) if engine == "postgres" else DUCKDB
+    project.env = "prod" if engine == "postgres" else None
+    files = {f"shop/models/{name}.sql": text for name, text in models.items()}
+    project.write({"pipelines.toml": engines + DBT, **files})
+    project.write({"shop/dbt_project.yml": PROJECT + f"on-run-start: {opening}"})
+    tables = [f"raw.{name}" for name in ("rates", "copied", "pruned", "erased", "queue", "jobs")]
+    creating = "".join(f"create table {name} as select 1 as x;" for name in (*tables, "audit.rates"))
+    project.sql("db", "create schema raw; create schema audit;" + creating)
+    synced(project)
+    project.sql("db", "update raw.rates set x = 2")
+    assert synced(project) == ["called", "of_copy", "same_name"]
+    assert rows(project, "select a.x, b.x as y from main.called a, main.of_copy b") == [(2, 2)]
+    project.sql("db", "".join(f"insert into {name} values (2);" for name in tables[2:]))
+    assert synced(project) == ["consumer", "erased", "marker", "of_pruned"]
+    assert rows(project, "select x from main.erased") == []
+    assert rows(project, "select x from main.consumer order by x") == [(1,), (2,)]
+    assert not any("time" in name for record in records(project) for name in record.implicit or ())
+
+
+def test_settings_that_do_not_apply_are_named(project):
+    flags = "flags: {skip_nodes_if_on_run_start_fails: false, source_freshness_run_project_hooks: true}\n"
+    model = "{{ config(materialized='table') }} select 1 as x"
+    shop(project, {"a": model}, **{"shop/dbt_project.yml": PROJECT + flags + "on-run-start: select 1"})
+    assert project.sync().ok
+    runner = project.workspace.project("shop").last_runner[1]
+    runner.nodes["model.shop.a"].config.materialized = "materialized_view"
+    runner.nodes["model.shop.a"].config.on_configuration_change = "fail"
+    named = [text.split("`")[1].split(":")[0] for text in runner.unheeded_settings(["model.shop.a"])]
+    assert named == [
+        "skip_nodes_if_on_run_start_fails",
+        "source_freshness_run_project_hooks",
+        "on_configuration_change",
+    ]
+
+
+def records(project):
+    workspace = project.workspace
+    return StepRecords(workspace, workspace.names(create=False)).read(list(workspace.graph.needs)).values()
+
+
+def test_python_models_tests_and_profile_keys_have_implicit_inputs(project):
+    def rooted(folder):
+        (project.root / folder).mkdir()
+        return {"pipelines.toml": DUCKDB + f'external_root = "{folder}"\n' + DBT}
+
+    models = {
+        "sources.yml": SOURCES + "  - {name: own, schema: MAIN, tables: [{name: Z_Orders}]}\n",
+        "a_python.py": """
+            import os, uuid
+            RATES, LOG = os.path.join("data", "rate.txt"), "data/log.txt"
+            def model(dbt, session):
+                with open(LOG, "w") as log, open(RATES) as file:
+                    log.write(str(uuid.uuid4()))
+                    rate = int(file.read())
+                refunds = session.table("raw.refunds")
+                total = f"select {rate} * count(*) + (select count(*) from refunds) as n"
+                return session.sql(total + " from main.z_orders")
+            """,
+        "a_spelt": TABLE + "select count(*) as n from {{ source('own', 'Z_Orders') }}",
+        "saved": "{{ config(materialized='external') }} select 1 as x",
+        "y": TABLE + "from " + ORDERS,
+        "z_orders": TABLE + "from {{ ref('y') }}",
+    }
+    files = {"shop/data/rate.txt": "10", "shop/tests/by_hand.sql": "from main.z_orders where id > 9"}
+    synced(shop(project, models, **files).write(rooted("one")))
+    assert synced(project.write({"shop/data/rate.txt": "20"})) == ["a_python"]
+    project.sql("db", "insert into raw.refunds values (1)")
+    assert synced(project) == ["a_python"]
+    project.sql("db", "insert into raw.orders values (3, 30)")
+    assert synced(project) == ["a_python", "a_spelt", "y", "z_orders"]
+    assert rows(project, "select a.n, b.n as m from a_python a, a_spelt b") == [(61, 3)]
+    assert synced(project.write(rooted("two"))) == ["saved"]
+    assert (project.root / "two/saved.parquet").exists()
+
+
+@pytest.mark.parametrize(
+    ("code", "kinds"),
+    [
+        ("x = date.today()", ["date"]),
+        ("x = datetime.now().date()", ["date"]),
+        ("now = datetime.now(); x = df[df.at > now]", ["time"]),
+        ("df['at'] = datetime.now()", []),
+        ("x = pd.read_csv(Path('data') / 'a.csv'); x.to_csv('b.csv')", ["file"]),
+        ("x = pd.read_csv('s3://bucket/a.csv')", []),
+    ],
+)
+def test_python_code_shows_its_files_and_clock(code, kinds):
+    assert [read.kind for read in python_inputs(code).others] == kinds

@@ -34,7 +34,7 @@ from pipelines.core.errors import PipelinesError, UsageError
 from pipelines.core.implicit import InputList, InputLog
 from pipelines.core.secrets import RedactedStream, redact
 from pipelines.sql.guard import Guard
-from pipelines.tools.dbt.backend import backend_of
+from pipelines.tools.dbt.backend import backend_of, profile_inputs
 from pipelines.tools.dbt.dialect import DIALECT
 from pipelines.tools.dbt.internals.guarding import guard_adapter
 from pipelines.tools.dbt.internals.invocation import no_project, profile_of, without_colours
@@ -149,9 +149,12 @@ class DbtCommand:
                 with loaded.building(self._describe(key, runner.node)) as (inputs, succeeded):
                     if settings.dialect.can_be_translated:
                         inputs.add(DIALECT)
-                    with tracing(Trace(scope, unique_id, inputs)):
+                    with tracing(trace := Trace(scope, unique_id, inputs)):
                         result = _stock_execute(runner, *given)
                     if result.status == "success":
+                        node = loaded.guard.scope.names.graph.nodes[key]
+                        for read in (*profile_inputs(settings, node), *trace.rewritten()):
+                            inputs.add(read)
                         succeeded()
                     return result
             except PipelinesError as error:

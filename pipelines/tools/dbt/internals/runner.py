@@ -108,7 +108,7 @@ class NodeRunner:
         self.invocation = invocation
         self._context = Context()
         self._task: Any = None
-        # What the last session sent for its nodes, and for its on-run-end hooks.
+        # What the last session sent before its on-run-end hooks, and for them.
         self.node_statements: list[str] = []
         self.closing_statements: list[str] = []
         self._sent: list[str] = []
@@ -211,6 +211,7 @@ class NodeRunner:
             self._task = _Task(invocation.flags, invocation.config, manifest)
             if self.results is not None:
                 self.results.append(self._task.node_results)
+            self._sent = self.node_statements = []
             with ExitStack() as starting:
                 with aside():
                     starting.enter_context(engine.session())
@@ -219,13 +220,24 @@ class NodeRunner:
                 self.adapter.connections.set_query_header(header)
                 self._prepare_schemas(unique_ids, engine)
                 self._run_hooks(RunHookType.Start, {})
-            self._sent = self.node_statements = []
             with aside():
                 yield
             self._sent = self.closing_statements = []
             if self.has_end_hooks:
                 with aside(), closing(), turn(invocation.state):
                     self._run_hooks(RunHookType.End, self._results_for_hooks())
+
+    def unheeded_settings(self, unique_ids: Collection[str]) -> Iterator[str]:
+        """What the project asks for by name and will not get, with what happens instead."""
+        flags = self.invocation.config.flags
+        if self._hooks and flags.get("skip_nodes_if_on_run_start_fails") is False:
+            yield "`skip_nodes_if_on_run_start_fails: false`. A failed on-run-start hook stops the build"
+        if self._hooks and flags.get("source_freshness_run_project_hooks"):
+            yield "`source_freshness_run_project_hooks`. Only `pipelines dbt source freshness` runs hooks"
+        for node in (self.nodes[unique_id] for unique_id in unique_ids):
+            choice = node.config.get("on_configuration_change")
+            if node.config.get("materialized") == "materialized_view" and choice in ("continue", "fail"):
+                yield f"`on_configuration_change` of {node.name}. A changed materialized view is created anew"
 
     def _results_for_hooks(self) -> dict[str, Any]:
         """As in dbt, each node has one result, although we may have had dbt run it in several steps."""

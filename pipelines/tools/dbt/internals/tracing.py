@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -154,7 +155,9 @@ def _call_macro(self: MacroGenerator, /, *arguments: Any, **options: Any) -> Any
     if not (trace := _thread.trace):
         return _stock_call(self, *arguments, **options)
     macro: Any = self.macro
-    was_muted = trace.is_muted
+    was_muted, was_in_hook = trace.is_muted, trace.in_hook
+    if macro.name == "run_hooks":
+        trace.in_hook, trace.appends = True, _appends(self.node)
     if macro.unique_id in trace.scope.code.macros:
         trace.is_muted = False
         trace.definition("macro", macro.unique_id)
@@ -167,7 +170,16 @@ def _call_macro(self: MacroGenerator, /, *arguments: Any, **options: Any) -> Any
     try:
         return _stock_call(self, *arguments, **options)
     finally:
-        trace.is_muted = was_muted
+        trace.is_muted, trace.in_hook = was_muted, was_in_hook
+        if macro.name == "statement":
+            trace.forget_written_files()
+
+
+def _appends(node: Any) -> bool:
+    config = getattr(node, "config", {})
+    strategy = config.get("incremental_strategy")
+    merges = strategy == "microbatch" or (config.get("unique_key") and strategy != "append")
+    return config.get("materialized") == "incremental" and not merges
 
 
 def _compile_node(self: Compiler, node: Any, manifest: Any, *arguments: Any, **options: Any) -> Any:
@@ -184,6 +196,8 @@ def _compile_node(self: Compiler, node: Any, manifest: Any, *arguments: Any, **o
             trace.add(read)
     if node.language == "sql":
         trace.compiled(node.compiled_code)
+    else:
+        trace.python(node.raw_code, Path(self.config.project_root))
     return node
 
 
