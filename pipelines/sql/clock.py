@@ -19,6 +19,8 @@ _BEFORE_AN_OPERAND = frozenset((
     "AND", "BETWEEN", "CASE", "DISTINCT", "ELSE", "FROM", "NOT", "OR", "SELECT", "THEN", "WHEN",
 ))
 # fmt: on
+_SERIES = ("GENERATE_SERIES", "GENERATE_TIMESTAMP_ARRAY", "RANGE")  # the time decides how many rows they make
+_TAKE_A_UNIT = ("DATE_PART", "DATE_TRUNC", "EXTRACT")
 _DAY_LITERALS = ("'TODAY'", "'YESTERDAY'", "'TOMORROW'")
 
 
@@ -57,8 +59,8 @@ def _is_cut_to_a_day(words: Sequence[str], start: int, end: int) -> bool:
     before, after = ["", "", "", "", *words[max(start - 4, 0) : start]][-4:], words[end + 1 : end + 4]
     return (
         after in ([":", ":", "DATE"], ["AS", "DATE", ")"])
-        or (before[2:] == ["DATE", "("] and after[0] == ")")
-        or (before[0] == "DATE_TRUNC" and before[2].strip("'") in _WHOLE_DAYS and after[0] == ")")
+        or (before[2] in ("DATE", *_WHOLE_DAYS) and before[3] == "(" and after[0] == ")")
+        or (before[0] in _TAKE_A_UNIT and before[2].strip("'") in _WHOLE_DAYS and after[0] == ")")
         or (before[2].endswith("_TRUNC") and after[1] in _WHOLE_DAYS and after[2] == ")")
     )
 
@@ -72,7 +74,7 @@ def _is_a_stamp(tokens: Sequence[Token], starts: Sequence[int | None], place: in
         return False
     last = tokens[item[-1]]
     has_alias = last.is_name and item[-1] > place and _follows_a_value(tokens, item[-1])
-    if any(_is_a_column(tokens, at) for at in item[: len(item) - has_alias]):
+    if any(_is_a_column(tokens, at) or tokens[at].word in _SERIES for at in item[: len(item) - has_alias]):
         return False
     alias = last.parts[-1].lower() if has_alias else None
     uses = (at for at in range(item[-1] + 1, len(tokens)) if tokens[at].is_name)

@@ -10,8 +10,12 @@ _CLAUSES = frozenset(("SELECT", "FROM", "WHERE", "HAVING", "QUALIFY", "LIMIT", "
 _TAKE_FROM = ("EXTRACT", "SUBSTRING", "TRIM", "OVERLAY")  # as part of their arguments
 _BEFORE_A_TABLE = ("USING", "PIVOT", "UNPIVOT", "DESCRIBE", "SUMMARIZE")
 _BEFORE_A_WRITTEN_TABLE = ("INTO", "INSERT", "UPDATE", "DELETE", "MERGE", "TRUNCATE", "COPY", "TABLE")
+_BEFORE_A_QUERY = ("(", "ALL", "UNION", "EXCEPT", "INTERSECT")
 _SKIPPED = ("LATERAL", "ONLY", "IF", "NOT", "EXISTS", "OR", "REPLACE", "IGNORE")
 _FILE_READER = re.compile(r"read_\w+|parquet_scan", re.IGNORECASE)
+_QUOTED_FILE = re.compile(
+    r"\"[^\"']+\.(csv|tsv|parquet|json|jsonl|ndjson|xlsx)(\.gz|\.zst)?\"", re.IGNORECASE
+)
 
 
 class Mentions(NamedTuple):
@@ -61,6 +65,8 @@ def mentions(sql: str, tokens: Sequence[Token]) -> Mentions:
         in_from = clause is not None and clause.word in ("FROM", "JOIN") and clause.depth == token.depth
         if in_from and (start == place or word == ","):
             due = found.written if due is found.written else found.read  # as in DELETE FROM
+        elif word == "TABLE" and place and tokens[place - 1].word in _BEFORE_A_QUERY:
+            due = found.read
         elif word in _BEFORE_A_WRITTEN_TABLE and not opens:
             due = found.written
         elif word in _BEFORE_A_TABLE and not opens:
@@ -72,17 +78,22 @@ def mentions(sql: str, tokens: Sequence[Token]) -> Mentions:
                     found.files.append(sql[token.start : tokens[closing(tokens, place + 1)].end])
             elif due is found.read and token.kind == "string":
                 found.files.append(token.text)
+            elif due is found.read and _QUOTED_FILE.fullmatch(token.text):
+                found.files.append(f"'{token.text[1:-1]}'")
             elif due is not None and token.is_name and start != place and word != "WITH":
-                due += [token] * (".".join(token.parts).lower() not in own)
+                due += [token] * (place < own.get(".".join(token.parts).lower(), len(tokens)))
             due = None
     return found
 
 
-def _common_tables(tokens: Sequence[Token]) -> set[str]:
-    names, words = set(), [token.word for token in tokens]
+def _common_tables(tokens: Sequence[Token]) -> dict[str, int]:
+    """Each name, with the position from which it hides a table, as in `with orders as (from orders)`."""
+    names, words = dict[str, int](), [token.word for token in tokens]
+    is_recursive = "RECURSIVE" in words
     for place, token in enumerate(tokens[1:-2], 1):
         if token.is_name and words[place - 1] in ("WITH", "RECURSIVE", ","):
             end = closing(tokens, place + 1) if words[place + 1] == "(" else place
             if words[end + 1 : end + 3] in (["AS", "("], ["AS", "MATERIALIZED"], ["AS", "NOT"]):
-                names.add(token.parts[-1].lower())
+                body = next((at for at in range(end + 2, len(words)) if words[at] == "("), end)
+                names.setdefault(token.parts[-1].lower(), 0 if is_recursive else closing(tokens, body))
     return names

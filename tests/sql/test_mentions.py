@@ -19,6 +19,9 @@ from pipelines.tools.sql_inputs import sql_inputs
             "",
         ),
         ("select extract(day from at), a is distinct from b from (s.t join s.u using (id))", "s.t s.u", ""),
+        ("with t as (select * from t), u as (select * from t) select * from u", "t", ""),
+        ("with recursive t as (select 1 union select * from t) select * from t", "", ""),
+        ("select * from (table s.t) x union all table s.u", "s.t s.u", ""),
         ("select distinct from_id, 'from s.no' from s.t -- from s.no\norder by a, b", "s.t", ""),
         ("select (select max(x) from s.u), y from s.t, unnest(a, b) group by a, b", "s.u s.t", ""),
         ("insert into s.log (a) select a from s.t; delete from s.old using s.u", "s.t s.u", "s.log s.old"),
@@ -35,6 +38,8 @@ def test_files():
     sql = "from 'a.csv', read_parquet('b/*.parquet', union_by_name = true) join range(3) on true"
     files = mentions(sql, tokenize(sql, STANDARD)).files
     assert files == ["'a.csv'", "read_parquet('b/*.parquet', union_by_name = true)"]
+    sql = 'from "data/a.csv", "s"."csv"'
+    assert mentions(sql, tokenize(sql, STANDARD)).files == ["'data/a.csv'"]
 
 
 @pytest.mark.parametrize(
@@ -44,6 +49,8 @@ def test_files():
         ("select * from t where at::date = now()::date", "date"),
         ("select * from t where at > date_trunc('day', now())", "date"),
         ("select * from t where day = cast(current_timestamp as date)", "date"),
+        ("select extract(year from now()) as this_year, month(now()) as m", "date"),
+        ("select generate_series('2020-01-01'::date, now(), '1 day') as day", "time"),
         ("select age(born) from t", "date"),
         ("select * from t where at > now() - interval '1 hour'", "time"),
         ("select * from t join u on u.until > current_timestamp", "time"),
