@@ -20,7 +20,7 @@ from pipelines.workspace import Workspace
 
 # A comment goes with its table, so a table that someone made anew under the same name does not have it.
 _MARK = "A sample that `pipelines pull` made, and may replace."
-_NARROWER_DECIMALS = [pa.decimal128(38, scale) for scale in (18, 9, 28, 0, 38)]
+_SCALES = (18, 9, 28, 38, *range(38))  # for a decimal that is cut to 38 digits, in order of preference
 
 
 class Copy(NamedTuple):
@@ -109,6 +109,11 @@ class Puller:
 
     def _read(self, key: str) -> Iterator[Copy]:
         other, local = self._counterparts[key], self._local.production(key)
+        if local.database:  # it may be a server, or production itself
+            raise EngineError(
+                f"It is in the attached database {local.database}, and `pull` writes only to the engine's "
+                "own file. Leave it out with --exclude."
+            )
         remote, table = self._there.engine(split_key(other)[0]), self._remote.production(other)
         shards = remote.shards(table)
         if not (shards or remote.kind(table)):
@@ -142,6 +147,8 @@ class Puller:
 
     def _write(self, key: str, copies: Collection[Copy]) -> None:
         """All of a wildcard's shards change together, and those that are gone over there go too."""
+        if failure := next(filter(None, (copy.sample.failure for copy in copies)), None):
+            raise failure
         engine = self._engine(key)
         with engine.transaction():
             for table in self._local_tables(key):
@@ -164,8 +171,19 @@ def _is_key(sample: Sample, column: str) -> bool:
 def _with_narrower_decimals(rows: pa.Table) -> pa.Table:
     """A decimal of over 38 digits gets 38, if all its values in the sample keep their digits."""
     for place, column in enumerate(rows.schema):
-        for kind in _NARROWER_DECIMALS if pa.types.is_decimal256(column.type) else ():
-            with suppress(pa.ArrowInvalid):
-                rows = rows.set_column(place, column.name, rows[place].cast(kind))
-                break
+        if "decimal256" in str(column.type):
+            narrowed = _narrowed(column, rows[place].combine_chunks())
+            rows = rows.set_column(place, narrowed, rows[place].cast(narrowed.type))
     return rows
+
+
+def _narrowed(column: pa.Field, values: pa.Array) -> pa.Field:
+    kind = column.type
+    if pa.types.is_list(kind):
+        return column.with_type(pa.list_(_narrowed(kind.value_field, values.flatten())))
+    if pa.types.is_struct(kind):
+        return column.with_type(pa.struct(map(_narrowed, kind, values.flatten())))
+    for scale in _SCALES if pa.types.is_decimal256(kind) else ():
+        with suppress(pa.ArrowInvalid):
+            return column.with_type(values.cast(pa.decimal128(38, scale)).type)
+    return column

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipelines.core.errors import EngineError, UnreachableError
 from pipelines.core.graph import Relation
-from pipelines.tools.transfer.bulk import Bulk, among
+from pipelines.tools.transfer.bulk import Bulk, among, key_texts
 
 
 @dataclass(eq=False)
@@ -21,6 +22,7 @@ class Sample:
     first: pa.Table = field(init=False)  # the table's first rows, which are cheap to read
     rows: pa.Table = field(init=False)
     sought: dict[str, set[str]] = field(default_factory=dict)  # by column, the values whose rows it has
+    failure: EngineError | None = None  # why it lacks rows that its children refer to
 
     def read(self, *, native: bool) -> None:
         schema = self.bulk.sample_schema(self.table, native=native)
@@ -32,8 +34,13 @@ class Sample:
         wanted = values - self.sought.get(column, set()) - values_of(self.rows, column)
         found = among(self.first, column, wanted)
         is_whole = 0 < self.size > self.first.num_rows
-        if not is_whole and (rest := wanted - values_of(found, column)):
-            found = pa.concat_tables([found, self.bulk.matching(self.table, found.schema, column, rest)])
+        if not (is_whole or self.failure) and (rest := wanted - values_of(found, column)):
+            try:
+                found = pa.concat_tables([found, self.bulk.matching(self.table, found.schema, column, rest)])
+            except UnreachableError:
+                raise
+            except EngineError as error:
+                self.failure = error
         self.sought.setdefault(column, set()).update(wanted)
         self.rows = pa.concat_tables([self.rows, found])
         return bool(found.num_rows)
@@ -57,7 +64,7 @@ class Link(NamedTuple):
 
 def values_of(rows: pa.Table, column: str) -> set[str]:
     """As text, since the two sides of a join may differ in type."""
-    return set(pc.unique(rows[column].cast(pa.string()).drop_null()).to_pylist())
+    return set(pc.unique(key_texts(rows[column]).drop_null()).to_pylist())
 
 
 def choose_rows(samples: Sequence[Sample], links: Sequence[Link]) -> None:

@@ -1,13 +1,17 @@
 import json
+import re
 from decimal import Decimal
 
+import pyarrow as pa
 import pytest
 import tomlkit
 from click.testing import CliRunner
 
 from pipelines.cli import cli
-from pipelines.core.errors import UsageError
+from pipelines.core.errors import EngineError, UsageError
 from pipelines.engines.bigquery.jobs import Jobs
+from pipelines.engines.duckdb.bulk import DuckDBBulk
+from pipelines.tools.transfer.bulk import key_texts
 from tests.support.servers import bigquery, open_engine
 
 SOURCES = """
@@ -58,7 +62,7 @@ def pull(project, monkeypatch):
             cli, ["pull", "--from", "prod", "--json", *arguments], catch_exceptions=False
         )
         assert done.exit_code == status, done.output
-        assert "Reading wh/raw/" in done.stderr
+        assert re.search(r"Reading wh/(lake\W)?raw/", done.stderr), done.stderr
         return json.loads(done.stdout)
 
     return run
@@ -116,6 +120,61 @@ def test_samples_join_and_only_pulled_tables_are_replaced(project, pull):
     assert project.sql("wh", "FROM raw.items") == [{"v": "mine"}]
     assert set(project.workspace.engine("wh").tables("raw")) == {"customers", "events_2", "items", "orders"}
     assert production.schemas() == {"live", "main"}
+
+
+def test_keys_of_different_types_join_and_a_failed_search_stops_one_source(project, pull, monkeypatch):
+    shop(project, {"type": "duckdb", "path": "remote.duckdb"})
+    open_engine({"type": "duckdb", "path": project.root / "remote.duckdb"}).execute(
+        "CREATE SCHEMA live; CREATE TABLE live.events_1 AS SELECT 1 AS v;"
+        "CREATE TABLE live.items AS SELECT unnest([0, 50])::DECIMAL(38, 9) AS order_id;"
+        "CREATE TABLE live.orders AS SELECT 99 - n AS id, DATE '2024-01-01' + n::INT AS customer "
+        "FROM range(100) t(n);"
+        "CREATE TABLE live.customers AS SELECT TIMESTAMP '2024-01-01' + to_days(n) AS id, "
+        "NULL::DATE AS referrer FROM range(100) t(n)"
+    )
+    for rows in ("2", "1000"):
+        pull("--rows", rows)
+        assert orphans(project) == []
+    assert key_texts(pa.chunked_array([[1e15, 0.50, None]])).to_pylist() == [str(10**15), "0.5", None]
+
+    def refuse(*_):
+        raise EngineError("over the limit")
+
+    monkeypatch.setattr(DuckDBBulk, "matching", refuse)
+    outcome = pull("--rows", "2", status=1)
+    assert outcome["failed"] == {"wh/raw/orders": "over the limit"}
+    assert "wh/raw/events_*" in outcome["pulled"]
+
+
+def test_a_wide_decimal_is_narrowed_at_any_depth(project, pull, monkeypatch):
+    shop(project, {"type": "duckdb", "path": "remote.duckdb"})
+    open_engine({"type": "duckdb", "path": project.root / "remote.duckdb"}).execute(
+        "CREATE SCHEMA live; CREATE TABLE live.events_1 AS SELECT 1 AS v"
+    )
+    wide = pa.decimal256(76, 38)  # BigQuery's BIGNUMERIC
+    values = [{"v": [{"small": Decimal("1e-20"), "large": Decimal("1e25")}, None]}, {"v": None}]
+    rows = pa.Table.from_pylist(values, pa.schema({"v": pa.list_(pa.struct({"small": wide, "large": wide}))}))
+    monkeypatch.setattr(DuckDBBulk, "sample_schema", lambda *_, **__: rows.schema)
+    monkeypatch.setattr(DuckDBBulk, "sample", lambda *_: rows)
+    for size, expected in {"0": [], "9": values}.items():
+        pull("--select", "seen", "--rows", size)
+        assert project.sql("wh", "FROM raw.events_1") == expected
+
+
+def test_it_writes_nothing_to_an_attached_database(project, pull):
+    shop(project, {"type": "duckdb", "path": "remote.duckdb", "attach": []})
+    for name in ("remote", "lake"):
+        engine = open_engine({"type": "duckdb", "path": project.root / f"{name}.duckdb"})
+        engine.execute("CREATE SCHEMA live; CREATE TABLE live.events_1 AS SELECT 1 AS v")
+        engine.close()
+    config = tomlkit.loads((project.root / "pipelines.toml").read_text())
+    config["engines"]["wh"]["attach"] = [{"path": "lake.duckdb"}]
+    in_lake = "    database: \"{{ 'remote' if target.name == 'prod' else 'lake' }}\"\n    tables:"
+    sources = SOURCES.replace("    tables:", in_lake)
+    project.write({"pipelines.toml": tomlkit.dumps(config), "shop/models/sources.yml": sources})
+    [reason] = pull("--select", "seen", status=1)["failed"].values()
+    assert "attached database lake" in reason
+    assert project.workspace.engine("wh").schemas("lake") == {"live", "main"}
 
 
 def test_it_writes_neither_to_production_nor_to_the_database_that_it_reads(project, pull, monkeypatch):

@@ -20,6 +20,7 @@ COALESCE, IN lists, GROUP BY, HAVING, LIMIT, UNION ALL, subqueries in FROM, and 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from decimal import Decimal
 from typing import Generic, NamedTuple, TypeVar
 
 import pyarrow as pa
@@ -154,7 +155,7 @@ class Bulk(ABC, Generic[AnEngine]):
     def matching(
         self, relation: Relation, schema: pa.Schema, column: str, values: Collection[str]
     ) -> pa.Table:
-        """The rows that have one of `values` in a column. Each value is Arrow's text for it."""
+        """The rows that have one of `values` in a column. Each value is as `key_texts` gives it."""
         field = schema.field(column)
         literals = [self.literal(field, text) for text in sorted(values) if _can_be(field.type, text)]
         lists = (", ".join(literals[at : at + _MOST_VALUES]) for at in range(0, len(literals), _MOST_VALUES))
@@ -291,9 +292,22 @@ def _can_be(kind: pa.DataType, text: str) -> bool:
     return False
 
 
+def key_texts(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A text for each value, which is the same for equal values of different types, such as 1 and 1.00."""
+    texts = values.cast(pa.string())
+    if pa.types.is_decimal(values.type) or pa.types.is_floating(values.type):
+        plain = [text and format(Decimal(text), "f") for text in texts.to_pylist()]
+        return pc.replace_substring_regex(
+            pa.chunked_array([plain], pa.string()), r"(\.\d*[1-9])0+$|\.0+$", r"\1"
+        )
+    if pa.types.is_timestamp(values.type):
+        return pc.replace_substring_regex(texts, r" 00:00:00(\.0+)?$", "")
+    return texts
+
+
 def among(rows: pa.Table, column: str, values: Collection[str], *, invert: bool = False) -> pa.Table:
     """The rows whose column, as text, is one of `values`, or with `invert` the others."""
-    found = pc.is_in(rows[column].cast(pa.string()), pa.array(list(values), pa.string()))
+    found = pc.is_in(key_texts(rows[column]), pa.array(list(values), pa.string()))
     return rows.filter(pc.invert(found) if invert else found)
 
 
