@@ -301,6 +301,7 @@ def _production_engine(
     keys = {**document.projects.get(project, {}), **production.projects.get(project, {})}
     table = {**document.engines, **production.engines}.get(str(keys.get("engine", engine)), {})
     found = {"type": table.get("type"), "database": min(_declared_databases([table]), default=None)}
+    found["location"] = table.get("location")
     return {key: value for key, value in found.items() if isinstance(value, str)}
 
 

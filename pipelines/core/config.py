@@ -119,7 +119,7 @@ class Config:
     # What a branch may write besides its own: keys of schemas and tables, and absolute paths or URLs.
     branch_may_write: tuple[str, ...] = ()
     branch_may_write_files: tuple[str, ...] = ()
-    # By project, the `type` and the default database of its engine under --env prod, if spelt out.
+    # By project, the `type`, `location` and default database of its engine under --env prod, if spelt out.
     production_engines: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
     @property

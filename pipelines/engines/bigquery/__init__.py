@@ -34,6 +34,7 @@ class BigQuerySpec(EngineSpec):
         # A file's name need not be a valid project id, so this is not validated.
         return BigQuerySettings.model_construct(
             project=production.get("database") or str(engine.default_database),
+            location=production.get("location"),
             api_endpoint="http://127.0.0.1",  # so that no search for credentials starts
             threads=engine.threads,
         )

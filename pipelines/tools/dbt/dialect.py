@@ -15,7 +15,21 @@ from pipelines.files import source_files
 
 # Builds and tests record this where it could change, so that they run again if it does.
 DIALECT = Input(InputKind.DEFINITION, ("dialect",))
-_CODE_FOLDERS = {"model-paths": "models", "macro-paths": "macros"}
+_CODE_FOLDERS = {
+    "model-paths": "models",
+    "macro-paths": "macros",
+    "snapshot-paths": "snapshots",
+    "test-paths": "tests",
+}
+_COMMENT = re.compile(rb"\{#.*?#\}|^[ \t]*#[^\n]*", re.DOTALL | re.MULTILINE)
+_TYPE = r"""(target\.type|target\[.type.\]|target\.get\(.type.\)|adapter\.type\(\))"""
+# The ways in which dbt code provides for one type of engine, which takes the place of ENGINE.
+_PROVISIONS = (
+    rf"""{_TYPE}(\s*\|\s*\w+|\.lower\(\))*\s*(==|!=|(not\s+)?in\b)[^%}}]*['"]ENGINE['"]""",
+    rf"""['"]ENGINE['"]\s*(==|!=|(not\s+)?in\b)\s*{_TYPE}""",
+    r"\{%-?\s*macro\s+ENGINE__",
+    r"""\{%-?\s*materialization\b[^%]*adapter\s*=\s*['"]ENGINE['"]""",
+)
 
 
 class Dialect(NamedTuple):
@@ -60,7 +74,7 @@ def dialect_of(config: Config, name: str) -> Dialect:
 
 
 def _is_written_for(engine_type: str, folder: Path, root: Path) -> bool:
-    """Whether the project has a target of this type, or its own code tests `target.type` for it."""
+    """Whether the project has a target of this type, or its own code provides for one."""
     project = _read(folder / "dbt_project.yml")
     profile = str(_entry(project, "profile"))
     for place in (folder, root):
@@ -69,7 +83,7 @@ def _is_written_for(engine_type: str, folder: Path, root: Path) -> bool:
             _entry(each, "type") == engine_type for each in outputs.values()
         ):
             return True
-    test = re.compile(rf"""target\.type\s*(==|!=|(not\s+)?in\b)[^%}}\n]*['"]{engine_type}['"]""".encode())
+    test = re.compile("|".join(_PROVISIONS).replace("ENGINE", engine_type).encode())
     listed = {default: _entry(project, key) for key, default in _CODE_FOLDERS.items()}
     paths = (
         path
@@ -78,7 +92,8 @@ def _is_written_for(engine_type: str, folder: Path, root: Path) -> bool:
     )
     folders = filter(Path.is_dir, (folder / str(path) for path in paths))
     files = [*folder.glob("*.yml"), *(Path(file.path) for each in folders for file in source_files(each))]
-    return any(test.search(file.read_bytes()) for file in files)
+    texts = (file.read_bytes() for file in files)
+    return any(engine_type.encode() in text and test.search(_COMMENT.sub(b"", text)) for text in texts)
 
 
 def _read(file: Path) -> object:

@@ -81,7 +81,7 @@ def settings_for(config: Config, name: str) -> DbtSettings:
     target = project.target or config.env or "dev"
     dialect = dialect_of(config, name)
     aliases = (
-        dialect.stand_in and dialect.stand_in.default_database,
+        dialect.stand_in and dialect.stand_in.model_dump(),
         sorted(config.database_aliases.get(project.engine, ())),
         project.engine in config.migrations,
         config.production_targets[name],

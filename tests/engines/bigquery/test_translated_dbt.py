@@ -18,7 +18,7 @@ type = "duckdb"
 path = "shop"
 schema = "mart"
 """
-PRODUCTION = '[env.prod.engines.wh]\ntype = "bigquery"\nproject = "acme"\n'
+PRODUCTION = '[env.prod.engines.wh]\ntype = "bigquery"\nproject = "acme"\nlocation = "EU"\n'
 DBT_PROJECT = "name: shop\nprofile: shop\nmodels: {+materialized: table}\n"
 SOURCES = """
 sources:
@@ -63,10 +63,12 @@ ANSWERS = {
     "greatest(1, cast(null as int64))": None,
     "concat('a', cast(null as string))": None,
     "regexp_replace('a-b-c', '-', '')": "abc",
-    "'{{ target.type }} {{ target.project }}'": "bigquery acme",
+    "'{{ target.type }} {{ target.project }} {{ target.location }}'": "bigquery acme EU",
     "{{ adapter.dispatch('which')() }}": "bigquery",
     "{{ dbt.datediff(\"'2024-01-06'\", \"'2024-01-07'\", 'week') }}": 1,
     "'{{ run_query('select [5, 6][1] as n').columns[0][0] if execute }}'": "6",
+    "'{{ run_query(\"select numeric '1.50', numeric '100', numeric '0', to_json('x'), [to_json(1)]\")[0]"
+    " | join(' ') if execute }}'": "1.5 100 0 x [1]",
     "{{ target.schema }}.second([5, 6])": 6,
     "(select v from {{ ref('inlined') }})": 8,
 }
@@ -91,6 +93,7 @@ def test_every_kind_of_node_gives_bigquerys_answer(project):
             "macros/which.sql": "{% macro default__which() %}'default'{% endmacro %}"
             "{% macro bigquery__which() %}'bigquery'{% endmacro %}",
             "seeds/codes.csv": "code,n,share,price,ok,day\n007-a,1,0.5,1.25,true,2024-01-02\nnull,,,,,\n",
+            "seeds/times.csv": "v,ok\n1704164640,true \n2024/01/02 03:04,true\n2024-01-02T04:04+01,true\n",
             "functions/twice.sql": "x * 2",
             "functions/twice.yml": """
                 functions:
@@ -100,7 +103,9 @@ def test_every_kind_of_node_gives_bigquerys_answer(project):
             "tests/warns.sql": "{{ config(severity='warn', store_failures=true) }}"
             "select [1, 2][1] as v from {{ ref('hooked') }}",
             "models/schema.yml": """
-                seeds: [{name: codes, config: {column_types: {price: numeric}}}]
+                seeds:
+                  - {name: codes, config: {column_types: {price: numeric}}}
+                  - {name: times, config: {column_types: {v: timestamp}}}
                 models:
                   - name: agreed
                     description: It's "agreed".
@@ -130,6 +135,7 @@ def test_every_kind_of_node_gives_bigquerys_answer(project):
         ("007-a", 1, 0.5, Decimal("1.25"), True, datetime.date(2024, 1, 2)),
         ("null", None, None, None, None, None),
     ]
+    assert values(project, "mart.times", "epoch(v), ok") == [(1704164640, True)] * 3
     assert values(project, "mart.agreed", "s") == [{"a": "x", "b": [1]}]
     assert values(project, "duckdb_tables() WHERE table_name = 'agreed'", "comment") == ['It\'s "agreed".']
     assert report.checks["wh/mart/hooked:warns"].verdict.sample == [{"v": 2}]
@@ -158,7 +164,7 @@ def test_incrementals_and_snapshots_leave_the_rows_that_bigquery_would(project):
             ),
             "widened": "{{ config(materialized='incremental', unique_key='id', "
             "on_schema_change='sync_all_columns') }} {% set again = is_incremental() %}"
-            f"select id, v, struct(1 as a {{{{ ', 2 as b' if again }}}}) as s, "
+            f"select id, v, struct(1 as a {{{{ ', 2 as b, [3] as c' if again }}}}) as s, "
             f"1 as {{{{ 'added' if again else 'dropped' }}}} from {ORDERS}",
         },
         {
@@ -183,6 +189,7 @@ def test_incrementals_and_snapshots_leave_the_rows_that_bigquery_would(project):
     }
     assert {name: "".join(values(project, f"mart.{name}")) for name in expected} == expected
     assert values(project, "mart.widened", "s.b, added") == [(2, 1), (2, 1), (None, None), (None, None)]
+    assert values(project, "mart.widened", "s.c") == [[], [], [3], [3]]
     assert values(project, "mart.history WHERE dbt_valid_to IS NULL") == ["B", "d"]
     assert values(project, "mart.history WHERE dbt_valid_to IS NOT NULL") == ["a", "b", "c"]
     assert not [name for name in project.workspace.engine("wh").tables("mart") if "__dbt" in name]
@@ -208,10 +215,12 @@ def test_a_microbatch_model_replaces_each_batchs_partition(project):
 
 def test_failures_name_their_cause_and_leave_the_old_rows(project):
     tested = "models: [{name: checked, columns: [{name: v, data_tests: [not_null]}]}]"
+    tested += "\nunit_tests: [{name: u, model: one, given: [], expect: {format: sql, rows: select nothing}}]"
     shop(
         project,
         {
             "checked": f"{{{{ config(materialized='incremental') }}}} select v from {ORDERS}",
+            "one": "select 1 as v",
             "distance": "select st_distance(st_geogpoint(1, 2), st_geogpoint(3, 4)) as v",
             "ingested": "{{ config(partition_by={'field': 'd', 'time_ingestion_partitioning': true}) }}"
             "select current_date as d",
@@ -220,6 +229,7 @@ def test_failures_name_their_cause_and_leave_the_old_rows(project):
     )
     failed = project.build().failed
     assert "pipelines pull" in failed["wh/mart/checked"]
+    assert not project.workspace.engine("wh").tables("mart")
     for name, construct in {"distance": "ST_", "ingested": "time_ingestion", "py": "A Python model"}.items():
         assert construct in failed[f"wh/mart/{name}"]
         assert "is not supported" in failed[f"wh/mart/{name}"]
@@ -306,6 +316,11 @@ def test_tables_from_before_translation_stay_until_they_are_refreshed(project):
         ("", "duckdb", {}, None),
         ("", "bigquery", {"profiles.yml": "shop: {outputs: {dev: {type: duckdb}}}"}, None),
         ("", "bigquery", {"macros/m.sql": "{% if target.type == 'duckdb' %}{% endif %}"}, None),
+        ("", "bigquery", {"macros/m.sql": "{%- macro duckdb__day(x) %}{% endmacro %}"}, None),
+        ("", "bigquery", {"macros/m.sql": "{% materialization m, adapter='duckdb' %}"}, None),
+        ("", "bigquery", {"tests/t.sql": "{% if 'duckdb' == target['type'] %}{% endif %}"}, None),
+        ("", "bigquery", {"snapshots/s.sql": "{{ adapter.type() | lower in [\n'duckdb'] }}"}, None),
+        ("", "bigquery", {"macros/m.sql": "{# if target.type == 'duckdb' #}"}, "stand_in"),
         ("", "bigquery", {"dbt_packages/p/m.sql": "{% if target.type == 'duckdb' %}{% endif %}"}, "stand_in"),
         ("bigquery", "bigquery", {"profiles.yml": "shop: {outputs: {dev: {type: duckdb}}}"}, "stand_in"),
         ("", "postgres", {}, "warning"),

@@ -1,6 +1,7 @@
 """Builds a dbt-bigquery project on DuckDB, each model in one transaction with its checks and its record."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -32,6 +33,11 @@ class TranslatedDbt(TransactionalBackend):
     def rows(self, sql: str) -> list[Row]:
         rows: list[Row] = self.session.runner.adapter.warehouse.run(sql, fetch=True).rows
         return rows
+
+    @contextmanager
+    def checking(self) -> Iterator[object]:
+        with super().checking() as lent, self.session.runner.adapter.expiring_scratch():
+            yield lent
 
     def cancel(self) -> None:
         """All statements run on the engine's own connections, which it stops itself."""

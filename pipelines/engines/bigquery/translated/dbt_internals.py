@@ -1,9 +1,12 @@
 """dbt-bigquery's adapter, with a `Warehouse` in place of Google's client. It opens no connection."""
 
+import json
 import re
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from decimal import Decimal
 from itertools import zip_longest
 from typing import Any, NoReturn
 
@@ -15,6 +18,7 @@ from google.cloud.bigquery import SchemaField
 
 from pipelines.core.config import Config
 from pipelines.core.engine import Engine
+from pipelines.core.errors import PipelinesError
 from pipelines.core.graph import Relation
 from pipelines.engines.bigquery.translated import tables
 from pipelines.engines.bigquery.translated.warehouse import Warehouse
@@ -26,6 +30,7 @@ from pipelines.tools.dbt.internals.uncached import UncachedRelations
 
 # dbt asks this before it applies `grants`. A DuckDB file has no users, so nothing has been granted.
 _SHOWS_GRANTS = re.compile(r"\s*select privilege_type, grantee\s+from \S+OBJECT_PRIVILEGES\b")
+_MAKES_SCRATCH = re.compile(r"create or replace table (\S+__dbt_tmp\d+`)")
 _API_TYPES = {"STRUCT": "RECORD", "BOOL": "BOOLEAN"}
 _CATALOG_COLUMNS = (
     *("table_database", "table_schema", "table_name", "table_type", "column_name", "column_index"),
@@ -53,7 +58,18 @@ def _columns(types: Mapping[str, Type]) -> list[Any]:
     return [BigQueryColumn.create_from_field(_field(name, type_)) for name, type_ in types.items()]
 
 
-def _in_utc(value: Any) -> Any:
+def _as_the_client_gives(value: Any, type_: Type) -> Any:
+    """Macros write these values into SQL and into the names of columns, so their text matters too."""
+    if value is None:
+        return None
+    if type_.kind == "ARRAY":
+        return [_as_the_client_gives(item, type_.element) for item in value]
+    if type_.kind == "STRUCT":
+        return dict(zip(value, map(_as_the_client_gives, value.values(), type_.members), strict=True))
+    if type_.kind == "JSON":
+        return json.loads(value)
+    if isinstance(value, Decimal) and "." in (text := format(value, "f")):
+        return Decimal(text.rstrip("0").rstrip("."))
     return value.astimezone(UTC) if isinstance(value, datetime) and value.tzinfo else value
 
 
@@ -90,8 +106,13 @@ class _Connections(BigQueryConnectionManager):
     def execute(self, sql: str, auto_begin: bool = False, fetch: Any = None, limit: int | None = None) -> Any:
         if _SHOWS_GRANTS.match(sql):
             return BigQueryAdapterResponse("OK"), table_from_data_flat([], ["privilege_type", "grantee"])
+        if made := _MAKES_SCRATCH.search(sql):
+            _thread.scratch = made[1]
         result = self.warehouse.run(sql, fetch=bool(fetch), limit=limit if limit and limit > 0 else None)
-        rows = [{name: _in_utc(value) for name, value in row.items()} for row in result.rows]
+        rows = [
+            {name: _as_the_client_gives(row[name], type_) for name, type_ in result.columns.items()}
+            for row in result.rows
+        ]
         table = table_from_data_flat(rows, list(result.columns)) if result.columns else empty_table()
         return BigQueryAdapterResponse("OK", rows_affected=result.rows_affected), table
 
@@ -191,6 +212,17 @@ class _Adapter(UncachedRelations):
         return f"COPY TABLE with materialization: {materialization}"
 
     # Writes
+
+    @contextmanager
+    def expiring_scratch(self) -> Iterator[None]:
+        """Drops the table that a unit test leaves if it has an error. On BigQuery, that table expires."""
+        _thread.scratch = None
+        try:
+            yield
+        finally:
+            if _thread.scratch:
+                with suppress(PipelinesError):  # the test's own error is the one to report
+                    self.warehouse.run(f"DROP TABLE IF EXISTS {_thread.scratch}")
 
     @as_dbt_error()
     def drop_relation(self, relation: Any) -> None:

@@ -13,12 +13,16 @@ _PARTITION_IDS = {"hour": "%Y%m%d%H", "day": "%Y%m%d", "month": "%Y%m", "year": 
 _FROM_CSV = {
     "STRING": "{}",
     "FLOAT": "CAST(NULLIF({}, '') AS FLOAT64)",
+    # It also takes seconds since 1970, slashes in the date, and a time with no seconds.
+    "TIMESTAMP": "COALESCE(TIMESTAMP_MICROS(CAST(SAFE_CAST({0} AS NUMERIC) * 1000000 AS INT64)), "
+    r"CAST(REGEXP_REPLACE(REGEXP_REPLACE(NULLIF({0}, ''), r'^(\d+)/(\d+)/', r'\1-\2-'), "
+    r"r'^([\d-]+[ T]\d+:\d+)($|[^:\d])', r'\1:00\2') AS TIMESTAMP))",
     "BYTES": "FROM_BASE64({})",
     "JSON": "PARSE_JSON(NULLIF({}, ''))",
     **dict.fromkeys(
         ("BOOL", "BOOLEAN"),
-        "CAST(CASE WHEN LOWER({0}) IN ('t', 'y', 'yes', '1') THEN 'true' "
-        "WHEN LOWER({0}) IN ('f', 'n', 'no', '0') THEN 'false' ELSE NULLIF({0}, '') END AS BOOL)",
+        "CAST(CASE WHEN LOWER(TRIM({0})) IN ('t', 'y', 'yes', '1') THEN 'true' "
+        "WHEN LOWER(TRIM({0})) IN ('f', 'n', 'no', '0') THEN 'false' ELSE NULLIF(TRIM({0}), '') END AS BOOL)",
     ),
 }
 
@@ -98,6 +102,8 @@ def add_fields(warehouse: Warehouse, source: Relation, table: Relation) -> list[
             )
         target = engine.render(warehouse.locate(table))
         warehouse.execute(f"ALTER TABLE {target} ALTER {engine.quote(name)} TYPE {natives[name]}")
+        if new[name].contains("ARRAY"):  # storing it again makes a new array empty, where DuckDB has NULL
+            warehouse.run(f"UPDATE {path(table)} AS t SET t.{quoted(name)} = t.{quoted(name)} WHERE TRUE")
     return changed
 
 
