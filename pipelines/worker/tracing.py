@@ -4,11 +4,13 @@ import multiprocessing
 import os
 import signal
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any
 
-from dagster import AssetObservation, DagsterInstance
+from dagster import AssetKey, AssetObservation, AssetRecordsFilter, DagsterInstance
 
 from pipelines.assets.events import lineage_metadata
 from pipelines.core.errors import PipelinesError
@@ -68,6 +70,12 @@ class BackgroundTracer:
                 columns = [column.name for column in last.metadata[COLUMNS].value.columns]
                 metadata = lineage_metadata(workspace.config, graph, node, columns)
                 if metadata.keys() - last.metadata.keys():
-                    self._instance.report_runless_asset_event(
-                        AssetObservation(key, "Column lineage.", metadata)
-                    )
+                    self._observe(key, metadata, last.record.storage_id)
+
+    def _observe(self, key: AssetKey, metadata: Mapping[str, Any], built_at: int) -> None:
+        """The UI shows an asset's latest event, so this repeats any that says why the asset waits."""
+        since = AssetRecordsFilter(key, after_storage_id=built_at)
+        earlier = [each.asset_observation for each in self._instance.fetch_observations(since, 1).records]
+        said = next(filter(None, earlier), AssetObservation(key, "Column lineage."))
+        observation = AssetObservation(key, said.description, {**said.metadata, **metadata})
+        self._instance.report_runless_asset_event(observation)

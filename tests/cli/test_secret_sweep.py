@@ -172,6 +172,7 @@ def test_no_command_prints_or_writes_a_secret(site, monkeypatch):
     site.run("dbt", "docs", "generate", "--static", "--env", "prod", *VARS)
     site.run("dbt", "show", "--select", "shown", "--env", "prod")
     site.run("containerize")
+    assert "DuckDB" in site.run("pull", "--from", "prod", status=2)
     site.run("debug", "--deep", "--config", "server_only.toml")
     site.run("debug", status=1, SHOP_LOGIN=f"wrong-{MARK}")
     assert "***" in site.run("sql", "db", f"SELECT '{SECRETS['SERVICE_TOKEN']}'::int", status=1)
