@@ -1,7 +1,8 @@
 """Makes a model's query slow on each engine, and tells from the engine's side whether it is running.
 
-A brake makes the relation `pause`, of one row whose column `one` is 1. After `apply(seconds)`, a query that
-reads it takes about that long. `release()` makes later queries quick, and lets one that is running finish.
+A brake makes the relation that its `pause` names, of one row whose column `one` is 1. After `apply(seconds)`,
+a query that reads it takes about that long. `release()` makes later queries quick, and lets one that is
+running finish.
 """
 
 import os
@@ -10,19 +11,26 @@ from contextlib import closing
 import requests
 
 from pipelines.core.graph import Relation
+from pipelines.core.naming import STATE_SCHEMA
 from tests.support.servers import open_engine, postgres, rockset
+
+
+def unwatched_name(db):
+    """A table in a state schema is no model's input. Any other would slow the look, and not the build."""
+    db.engine.create_schema(schema := f"brake_{db.schema}_{STATE_SCHEMA}")
+    return f"{schema}.pause"
 
 
 class DuckDBBrake:
     """No other connection can see DuckDB's queries, so the slow one first reads a named pipe."""
 
     def __init__(self, db, folder):
-        self.db, self.pipe = db, folder / "pause.pipe"
+        self.db, self.pipe, self.pause = db, folder / "pause.pipe", unwatched_name(db)
         os.mkfifo(self.pipe)
         self.release()
 
     def _define(self, rest):
-        self.db.engine.execute(f"CREATE OR REPLACE VIEW {self.db.schema}.pause AS SELECT 1 AS one {rest}")
+        self.db.engine.execute(f"CREATE OR REPLACE VIEW {self.pause} AS SELECT 1 AS one {rest}")
 
     def apply(self, seconds):
         wait = f"sleep_ms({seconds * 1000} + length(content))"
@@ -46,9 +54,9 @@ class _SleepingView:
     sleep: str
 
     def __init__(self, db, folder):
-        self.db = db
+        self.db, self.pause = db, unwatched_name(db)
         self.dial = db.put("dial", {"id": [1], "seconds": [0]}, key=["id"])
-        view, dial = db.engine.render(Relation(db.schema, "pause")), db.engine.render(self.dial)
+        view, dial = db.engine.render(Relation(*self.pause.split("."))), db.engine.render(self.dial)
         db.engine.execute(f"CREATE VIEW {view} AS SELECT id AS one FROM {dial} WHERE {self.sleep}")
 
     def apply(self, seconds):
@@ -93,6 +101,7 @@ class RocksetBrake:
 
     def __init__(self, db, folder):
         db.put("pause", {"one": [1]})
+        self.pause = f"{db.schema}.pause"
         self.server = rockset.serving[db.table["api_server"]]
 
     def _running(self):

@@ -4,8 +4,8 @@ Each has a model named after every kind in KINDS, over the source `events`. Besi
 
 - `fragile` fails while a note in the source `notes` is no number. `after_fragile` reads it, and
   `independent` reads the same source.
-- `slow` appends the source `batch`, with no key and no filter. It also reads `pause`, by a plain name so that
-  `pause` is not watched, and brakes.py can make that slow. `after_slow` reads it.
+- `slow` appends the source `batch`, with no key and no filter. It also reads `pause`, which brakes.py can
+  make slow. `after_slow` reads it.
 """
 
 KINDS = {

@@ -34,7 +34,7 @@ class Site(Project):
 
         table = db.table | ({"run_async_iis": True} if engine_type == "rockset" else {})
         settings = engines_toml(db=table) + '\n[projects.models]\npath = "models"\n'
-        pause = f"{db.schema}.pause"
+        pause = self.brake.pause if self.brake else f"{db.schema}.pause"
         if tool == "dbt":
             self.write(models.dbt_files(engine_type, db.schema, pause, f"{self.long_ago:%Y-%m-%d}"))
             self.write({"pipelines.toml": settings + 'schema = "out"\n', **models.seed([(1, 10)])})
