@@ -301,7 +301,7 @@ def test_the_next_run_waits_for_an_append_that_outlived_its_run(shop, proxy, mon
     unfiltered(shop.define("incremental", checked=checked, after="INSERT INTO raw.log VALUES (1)")).syncs()
     shop.order(2, 20)
     with monkeypatch.context() as patch:
-        patch.setattr(Recorder, "flush", lambda recorder: None)  # as if the process had died
+        patch.setattr(Recorder, "flush", lambda *_: None)  # as if the process had died
         proxy.requests.clear()
         shop.syncs()
     [write] = [job for job in proxy.jobs() if "pipelines_write" in job["configuration"]["labels"]]

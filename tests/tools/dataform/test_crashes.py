@@ -62,7 +62,7 @@ def test_on_bigquery_the_next_run_joins_the_job_that_went_unrecorded(team, monke
     team.events((1, 1, 0)).define(t=APPEND).builds()
     team.events((2, 1, 0))
     with monkeypatch.context() as patch:
-        patch.setattr(Recorder, "flush", lambda recorder: None)  # as if the process died after the job
+        patch.setattr(Recorder, "flush", lambda *_: None)  # as if the process died after the job
         assert team.sync().built
     assert list(team.sync().built) == ["w/out/t"]
     assert team.rows("t") == [(1,), (2,)]
