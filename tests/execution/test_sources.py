@@ -145,8 +145,8 @@ def test_records_with_the_old_signal_are_upgraded_without_a_build(mart, monkeypa
         '[streams."db/raw/orders"]\n[transfers."db/mart/copy"]\nfrom = "db/raw/orders"\nkey = ["id"]\n'
     )
     with monkeypatch.context() as patch:
-        checksum = DuckDBSignals._checksum
-        patch.setattr(DuckDBSignals, "_checksum", lambda *given: earlier_signal(checksum(*given)))
+        read = DuckDBSignals.read
+        patch.setattr(DuckDBSignals, "read", lambda *given, **named: earlier_signal(read(*given, **named)))
         mart.syncs()
     not_in_old_records = """'{"source_signal": null, "detail": {"inventory": null}}'"""
     mart.sql(f"update pipelines_state.records set body = json_merge_patch(body, {not_in_old_records})")
