@@ -24,7 +24,8 @@ from tests.support.servers import open_engine, postgres
 SMALL_ROWS = 100_000
 EVENTS = 12
 STREAMS = 50
-IDLE_SECONDS = 60
+START_SECONDS = 40  # for the server's start, and its first exact look
+IDLE_SECONDS = 120
 UNRELATED_WRITES_PER_SECOND = 2
 ROWS = """
 CREATE TABLE raw.{name} AS SELECT n::bigint AS id, (n % 50000)::integer AS customer, 'kind ' || n % 7 AS kind,
@@ -135,8 +136,10 @@ def site(kind: str, rows: int, streams: int = 1) -> Iterator[Site]:
 
 
 def idle_row(case: str, place: Site, server: Server, target: str) -> tuple[str, ...]:
-    place.latency(server, is_update=False) if place.rows < SMALL_ROWS else time.sleep(30)
-    time.sleep(10)
+    if place.source.settings.type == "postgres":  # or its autovacuum of the new tables would be counted
+        for engine in (place.source, place.copy):
+            engine.execute("VACUUM ANALYZE")
+    time.sleep(START_SECONDS)
     mine, theirs, connections = place.idle(server)
     server_side = f", and {theirs:.1%} in PostgreSQL; {connections} connections" if theirs else ""
     return case, f"{mine:.1%} of a core{server_side}", target
