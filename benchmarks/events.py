@@ -14,7 +14,8 @@ def connect(path: Path, *, read_only: bool = False) -> duckdb.DuckDBPyConnection
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         try:
-            return duckdb.connect(path, read_only=read_only)
+            # With no prefix, DuckDB reads the header before it has the lock, and can lose commits.
+            return duckdb.connect(f"duckdb:{path}", read_only=read_only)
         except duckdb.IOException as error:
             if "lock" not in str(error) or time.monotonic() > deadline:
                 raise
