@@ -42,7 +42,11 @@ def singles(server: Server, count: int, rest: float, *tables: str) -> list[float
     """Each event comes at a random moment, after the last run has ended and `rest` more seconds."""
     measured = []
     for _ in range(count + 2):
-        measured += latencies(server.database, [rest + random.random()], *tables)
+        runs = None
+        while runs != (runs := server.instance.get_runs_count()):  # or the event could join an earlier run
+            server.wait_until_idle()
+            time.sleep(rest + random.random())
+        measured += latencies(server.database, [0], *tables)
         server.wait_until_idle()
     return measured[2:]  # the first ones wait for the server to start
 
