@@ -369,6 +369,10 @@ class Graph:
 
         return reachable(keys, under)
 
+    def views_of(self, key: str) -> list[str]:
+        """The views that read `key` directly."""
+        return [child for child in self.children[key] if self.nodes[child].refresh is Refresh.LIVE]
+
     def downstream(self, keys: Iterable[str]) -> set[str]:
         """`keys` and all that descends from them."""
         return reachable(keys, self.children.__getitem__)

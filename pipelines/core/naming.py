@@ -56,6 +56,10 @@ class Names:
         """The physical name of one of `written_schemas`, in the engine's default database."""
         return self.schemas[SchemaId(engine, schema)] if self.schemas else schema
 
+    def has_same_tables(self, other: "Names | None") -> bool:
+        """Whether `other` is for the same branch, and defers the same assets."""
+        return other is not None and (self.schemas, self.deferred) == (other.schemas, other.deferred)
+
     def state_schema(self, engine: str) -> str:
         return self.schema(engine, STATE_SCHEMA)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from dagster import AssetKey, AssetMaterialization, DagsterInstance, EventLogRecord, TableColumn, TableSchema
 
 from pipelines.core.fingerprints import fingerprint
-from pipelines.core.graph import Graph, Node, Refresh, reachable
+from pipelines.core.graph import Graph, Node, reachable
 from pipelines.dagster_internals.sensors import report_materialization
 from pipelines.dagster_internals.status import DATA_VERSION_TAG, NO_DATA_VERSION
 from pipelines.sensors.run_requests import asset_key
@@ -94,11 +94,7 @@ def _times_built_on(instance: DagsterInstance, graph: Graph, key: str, signal: s
 
     Dagster calls such a table unsynced if the source has a later time, as it would once a bad row is deleted.
     """
-
-    def views_of(each: str) -> list[str]:
-        return [child for child in graph.children[each] if graph.nodes[child].refresh is Refresh.LIVE]
-
-    views = reachable(views_of(key), views_of)
+    views = reachable(graph.views_of(key), graph.views_of)
     if not (readers := {child for view in views for child in graph.children[view]} - views):
         return
     next_id = math.inf

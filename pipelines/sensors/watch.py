@@ -94,7 +94,7 @@ class StreamWatch:
         """What to build now. `busy` says which of some steps other runs are about to take."""
         workspace, names = self.workspace, self.workspace.names(create=False)
         stamps = [workspace.engine(engine).signals.stamp() for engine in self.engines]
-        if not _name_same_tables(names, self._exact_names):
+        if not names.has_same_tables(self._exact_names):
             self._exact, self._exact_names = ExactLooks(), names
         if self._large:
             self._exact.note(self._commits())
@@ -167,7 +167,7 @@ class StreamWatch:
         """The cheapest test that the last decision still holds: the engines' stamps, or else one signal."""
         assert self._seen
         seen_names, seen_stamps, seen_signal = self._seen
-        if not _name_same_tables(names, seen_names):
+        if not names.has_same_tables(seen_names):
             return False
         if not any(self.workspace.config.engines[engine].capabilities.shared for engine in self.engines):
             return None not in stamps and stamps == seen_stamps
@@ -185,7 +185,3 @@ class StreamWatch:
             return observer.signal(node) == seen_signal
         except EngineError:
             return False
-
-
-def _name_same_tables(names: Names, other: Names | None) -> bool:
-    return other is not None and (names.schemas, names.deferred) == (other.schemas, other.deferred)

@@ -29,7 +29,7 @@ def can_build_on_estimate(names: Names, key: str) -> bool:
     repeated = reachable([key], lambda k: [child for child in graph.children[k] if child not in keyed])
     if any(nodes[k].refresh is not Refresh.LIVE and nodes[k].kind not in _KNOWN for k in repeated - {key}):
         return False
-    shown_by = reachable([key], lambda k: [c for c in graph.children[k] if nodes[c].refresh is Refresh.LIVE])
+    shown_by = reachable([key], graph.views_of)
     readers = {nodes[child] for each in shown_by for child in graph.children[each] if child not in shown_by}
     # Only a scan can show that a transfer's source still has the rows that its checks saw.
     return all(node.incremental or (node.key in keyed and not graph.source_checks[node]) for node in readers)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pipelines.core.engine import Engine, earlier_signal
 from pipelines.core.errors import EngineError
-from pipelines.core.graph import Node, Refresh, by_engine, reachable
+from pipelines.core.graph import Node, by_engine, reachable
 from pipelines.core.naming import Names
 from pipelines.core.observation import Observation
 from pipelines.core.records import Record
@@ -27,10 +27,7 @@ def upgrade_records(observed: Observation) -> None:
     if earlier.signals == observed.signals:
         return
     graph = observed.graph
-    showing = reachable(  # the tables with a signal, and the views over them
-        observed.signals,
-        lambda key: [c for c in graph.children[key] if graph.nodes[c].refresh is Refresh.LIVE],
-    )
+    showing = reachable(observed.signals, graph.views_of)  # the tables with a signal, and the views over them
     versions = {(key, earlier.version(key)): observed.version(key) for key in showing}
     for step, record in observed.records.items():
         changes: dict = {}

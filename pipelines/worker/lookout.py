@@ -133,7 +133,7 @@ class Lookout(threading.Thread):
         if not self._names or self._names.graph is not workspace.graph or time.monotonic() > self._names_at:
             before, self._names = self._names, workspace.names(create=False)
             self._names_at = time.monotonic() + _BRANCH_SECONDS
-            if before and (before.schemas, before.deferred) != (self._names.schemas, self._names.deferred):
+            if before and not self._names.has_same_tables(before):
                 self._wake(streams, list(streams))
         return self._names
 

@@ -2,10 +2,12 @@
 
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from pipelines.core.graph import Relation
 from pipelines.engines.pgwire.engine import ServerError
+from pipelines.engines.postgres.replacing import savepoint
 
 if TYPE_CHECKING:
     from pipelines.engines.postgres.engine import PostgresEngine
@@ -32,13 +34,8 @@ def index_merge_key(engine: "PostgresEngine", relation: Relation, key: Sequence[
         if not found["has_index"]:
             # The server would choose TABLE_KEY_idx, which a team's own statement may want later.
             name = f"pipelines_key_{uuid.uuid4().hex[:12]}"
-            with engine.transaction():
-                engine.execute("SAVEPOINT pipelines_index")
-                try:
-                    engine.execute(f"CREATE INDEX {name} ON {table} ({', '.join(map(engine.quote, key))})")
-                    engine.signals.note_own_transaction()
-                except ServerError:  # some types, and very long values, cannot be indexed
-                    engine.execute("ROLLBACK TO pipelines_index")
-                engine.execute("RELEASE pipelines_index")
+            # Some types, and very long values, cannot be indexed.
+            with engine.transaction(), suppress(ServerError), savepoint(engine):
+                engine.execute(f"CREATE INDEX {name} ON {table} ({', '.join(map(engine.quote, key))})")
         if not found["has_statistics"]:
             engine.execute(f"ANALYZE {table}")
