@@ -76,7 +76,7 @@ def endpoint() -> str:
     _statement_logs.append(Path(folder, "statements").open("w+"))  # noqa: SIM115
     with log.open("w") as errors:
         process = subprocess.Popen(
-            [python, "-I", Path(__file__).with_name("bigquery_launcher.py"), folder],
+            [python, "-Es", Path(__file__).with_name("bigquery_emulator") / "launcher.py", folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=errors,

@@ -26,16 +26,12 @@ from local_bigquery.models import JobConfigurationQuery, JobStatistics, RowAcces
 from local_bigquery.settings import settings
 from local_bigquery.sql import dialect, native
 from local_bigquery.sql.rules import information_schema
+from speedups import replaces
 
 metadata_lock = threading.RLock()
 job_thread = (
     threading.local()
 )  # `statements` has the statistics and text of those that this thread's job has run
-
-
-def replaces(module, name):
-    """Puts the decorated function in place of `module.name`. It gets the original as its first argument."""
-    return lambda patch: setattr(module, name, functools.partial(patch, getattr(module, name)))
 
 
 # Plain in-memory databases, and no geography: DuckLake and the spatial extension are downloads.
