@@ -21,6 +21,7 @@ os.environ.pop("PIPELINES_OWNER", None)
 os.environ.pop("PIPELINES_DEFER", None)
 os.environ.pop("DAGSTER_HOME", None)
 os.environ.update(DO_NOT_TRACK="1", DAGSTER_DISABLE_TELEMETRY="1")
+gc.set_threshold(100_000)  # as the `pipelines` command does
 
 
 @pytest.fixture
