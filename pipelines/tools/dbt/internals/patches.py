@@ -29,7 +29,7 @@ from dbt_common.events import event_manager_client, functions
 
 from pipelines.core.errors import UsageError
 from pipelines.core.secrets import has_secret, redact
-from pipelines.tools.dbt.internals.speedups import speedups, startup_speedups
+from pipelines.tools.dbt.internals.speedups import parse_speedups, speedups, startup_speedups
 
 Globals = dict[tuple[Any, str], Any]  # values, by their module, class or object, and attribute name
 
@@ -86,6 +86,7 @@ def project_globals(sql_folder: Path | None = None) -> Globals:
         (dbt.contracts.graph.nodes, "write_file"): partial(_write_sql, sql_folder),
         **{target: value for patch in speedups().values() for target, value in patch.items()},
         **startup_speedups(),
+        **parse_speedups(),
     }
 
 

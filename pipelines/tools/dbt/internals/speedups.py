@@ -1,5 +1,6 @@
 """The patches of dbt that only save time. `python -m benchmarks.dbt_patches` measures each."""
 
+import re
 import sys
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
@@ -8,13 +9,22 @@ from typing import Any
 
 import agate
 import mashumaro.jsonschema.schema
+from dbt.plugins.manager import PluginManager
 from dbt_common import behavior_flags
 from dbt_common.clients import agate_helper, jinja
 from dbt_common.events.base_types import BaseEvent
+from jinja2.nodes import Template
 
 from pipelines.tools.dbt.internals import lazy_context
 
 _MOST_TEMPLATES = 20_000
+_MOST_MACROS = 5_000
+_MACRO = re.compile(r"\s*\{%-?\s*(macro|materialization|test|data_test)\s")
+# These depend on a template's text alone, so all projects share them, and a reloaded project keeps them.
+_compiled: dict[tuple[type, str], CodeType] = {}
+_parsed_macros: dict[tuple[type, str], Template] = {}
+_stock_parse = jinja.MacroFuzzEnvironment.parse
+_stock_plugin_modules = PluginManager.get_prefixed_modules
 _stock_compile = jinja.MacroFuzzEnvironment.compile
 _stock_type_tester = lru_cache(256)(agate_helper.build_type_tester)
 _stock_default = mashumaro.jsonschema.schema._default
@@ -26,7 +36,7 @@ def speedups() -> dict[str, dict[tuple[Any, str], Any]]:
     """The globals that each replaces."""
     return {
         "Macros are set up when they are read": lazy_context.PATCHES,
-        "A template is compiled once": {(jinja.MacroFuzzEnvironment, "compile"): _caching_compile()},
+        "A template is compiled once": {(jinja.MacroFuzzEnvironment, "compile"): _compile_once},
         "A log event is encoded when it is read": {
             (BaseEvent, "__init__"): _init_event,
             (BaseEvent, "__getattr__"): _after_encoding(_stock_get),
@@ -47,6 +57,30 @@ def startup_speedups() -> dict[tuple[Any, str], Any]:
     }
 
 
+def parse_speedups() -> dict[tuple[Any, str], Any]:
+    """These save time whenever a project is loaded."""
+    return {
+        (jinja.MacroFuzzEnvironment, "parse"): _parse_macro_once,
+        (PluginManager, "get_prefixed_modules"): staticmethod(lambda: _plugin_modules(tuple(sys.path))),
+    }
+
+
+def _parse_macro_once(self: jinja.MacroFuzzEnvironment, source: str, *arguments: Any, **options: Any) -> Any:
+    """dbt would parse each macro twice for each project, its own hundreds too. It only reads the tree."""
+    if arguments or options or not _MACRO.match(source):
+        return _stock_parse(self, source, *arguments, **options)
+    if len(_parsed_macros) > _MOST_MACROS:
+        _parsed_macros.clear()
+    key = type(self), source
+    return _parsed_macros.get(key) or _parsed_macros.setdefault(key, _stock_parse(self, source))
+
+
+@lru_cache(1)
+def _plugin_modules(search_path: tuple[str, ...]) -> dict[str, Any]:
+    """dbt would list every installed module at each invocation."""
+    return _stock_plugin_modules()
+
+
 def _serialized_default(field_type: Any, value: Any, config: Any) -> Any:
     """To put a field's default into one of dbt's JSON schemas, mashumaro would compile a class."""
     is_plain = value is None or type(value) in (bool, int, str)
@@ -61,19 +95,14 @@ def _flags_module() -> str:
     return frame.f_globals["__name__"]
 
 
-def _caching_compile() -> object:
+def _compile_once(self: jinja.MacroFuzzEnvironment, source: Any, *arguments: Any, **options: Any) -> Any:
     """dbt would compile a model's template again at every run."""
-    compiled: dict[tuple[type, str], CodeType] = {}
-
-    def compile_once(self: jinja.MacroFuzzEnvironment, source: Any, *arguments: Any, **options: Any) -> Any:
-        if arguments or options or not isinstance(source, str):
-            return _stock_compile(self, source, *arguments, **options)
-        if len(compiled) > _MOST_TEMPLATES:
-            compiled.clear()
-        key = type(self), source
-        return compiled.get(key) or compiled.setdefault(key, _stock_compile(self, source))
-
-    return compile_once
+    if arguments or options or not isinstance(source, str):
+        return _stock_compile(self, source, *arguments, **options)
+    if len(_compiled) > _MOST_TEMPLATES:
+        _compiled.clear()
+    key = type(self), source
+    return _compiled.get(key) or _compiled.setdefault(key, _stock_compile(self, source))
 
 
 def _init_event(self: BaseEvent, *arguments: Any, **fields: Any) -> None:
