@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from pipelines.core.engine import Row
 from pipelines.core.graph import Check, Node, Relation, Step
+from pipelines.core.hints import Ranges
 from pipelines.core.implicit import Input, InputList, InputLog
 from pipelines.core.naming import Names
 from pipelines.core.secrets import redact_within
@@ -109,6 +110,7 @@ class Attempt:
     is_large: bool = False  # its engine counts the source or the destination as large, however few its rows
     is_quick: bool = False  # it need not scan a large destination for others' writes
     changed_rows: ChangedRows | None = None
+    changed_ranges: Ranges | None = None  # this run changed no other rows of the version that was last copied
     may_follow_cursor: bool = False  # it is enough to copy a large source's rows above the cursor
 
 

@@ -23,6 +23,15 @@ class Hint(NamedTuple):
         return is_large(self.rows)
 
 
+class Ranges(NamedTuple):
+    """The rows of a table whose value in one column is in some ranges."""
+
+    column: str
+    # Each is from one value up to, but not including, another, as Arrow's text. None is no limit.
+    bounds: Sequence[tuple[str | None, str | None]]
+    with_nulls: bool = False
+
+
 class Sums(NamedTuple):
     """The count and checksums of some of a table's rows. Those of all its rows make its signal."""
 

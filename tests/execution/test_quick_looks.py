@@ -8,9 +8,10 @@ from dataclasses import replace
 
 import pytest
 
-from pipelines.core.hints import Sums
+from pipelines.core.hints import Ranges, Sums
 from pipelines.core.requests import sync_request
 from pipelines.execution.executor import execute
+from pipelines.tools.transfer.builder import TransferBuilder
 from pipelines.tools.transfer.reading import Reader
 from pipelines.worker.lookout import Lookout
 from tests.support.checked import ORDERS, dbt_model
@@ -340,3 +341,24 @@ def test_each_git_branch_gets_its_own_exact_look(large, git):
     large.settle()
     git("checkout", "one")
     assert large.settle() == ["db/copy/orders"]
+
+
+@ENGINES
+def test_a_transfer_that_is_told_of_changed_ranges_leaves_the_rest_to_an_exact_look(large, monkeypatch):
+    large.wire(transfer("orders", STREAM))
+    large.sql("update raw.orders set amount = 0 where id in (3, 15); delete from raw.orders where id = 4")
+    large.sql("insert into raw.orders values (-1, 0, 5)")
+    told = {"changed_ranges": Ranges("at_", [("2", "6")]), "may_follow_cursor": False}
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            TransferBuilder,
+            "build",
+            lambda *a, real=TransferBuilder.build: real(*a[:2], replace(a[2], **told)),
+        )
+        large.syncs()
+    assert set(large.rows("copy.orders", "far")) ^ set(large.rows("raw.orders")) == {
+        (15, 0, 15),
+        (15, 15, 15),
+    }
+    large.syncs()
+    assert large.rows("copy.orders", "far") == large.rows("raw.orders")

@@ -16,13 +16,16 @@ from pipelines.core.engine import Row
 from pipelines.core.errors import EngineError
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Relation
+from pipelines.core.implicit import Input, InputKind
 from pipelines.engines.bigquery import table_facts
+from pipelines.engines.bigquery.catalog import is_system_view
+from pipelines.engines.bigquery.changed_partitions import ChangedPartitions
 from pipelines.engines.bigquery.engine import BigQueryEngine
 from pipelines.engines.bigquery.partitions import Partitions
 from pipelines.engines.bigquery.target import STAGED_LIFETIME, WHOLE_LAYOUT, Target
 from pipelines.engines.bigquery.values import column_type
 from pipelines.tools.transfer import types
-from pipelines.tools.transfer.bulk import HASH_LIMIT, Bulk, Touched, among, in_tables
+from pipelines.tools.transfer.bulk import HASH_LIMIT, Bulk, ChangedRanges, Decimals, Touched, among, in_tables
 
 _PAGE_ROWS = 50_000  # BigQuery also ends a page by its size
 _FILE_BYTES = 1_000_000_000  # each file is a load job, and a table takes 1,500 a day
@@ -118,16 +121,21 @@ class BigQueryBulk(Bulk[BigQueryEngine]):
     _pruning: dict[Relation, str] = {}  # for the next merge into a table, a condition on its rows
 
     def schema(self, relation: Relation, *, native: bool = False) -> pa.Schema:
+        return self.schema_again(relation, {}, native=native)
+
+    def schema_again(self, relation: Relation, decimals: Decimals, *, native: bool) -> pa.Schema:
         columns = self._table(relation).schema
         return pa.schema(
-            self._fitted(relation, column.name)
+            self._fitted(relation, column.name, decimals)
             if column.field_type == "BIGNUMERIC" and column.mode != "REPEATED" and not column.precision
             else _arrow_field(column)
             for column in columns
         )
 
-    def _fitted(self, relation: Relation, name: str) -> pa.Field:
+    def _fitted(self, relation: Relation, name: str, decimals: Decimals) -> pa.Field:
         """A BIGNUMERIC column with 38 digits if its values fit, as few engines hold all 76."""
+        if name in decimals:
+            return types.field(name, types.decimal(*decimals[name]), logical=types.FITTED)
         text = f"CAST(t.{self.engine.quote(name)} AS STRING)"
         [found] = self.engine.query(
             f"SELECT COALESCE(MAX(LENGTH(REGEXP_EXTRACT({text}, r'^-?0*([0-9]*)'))), 0) AS whole, "
@@ -137,6 +145,23 @@ class BigQueryBulk(Bulk[BigQueryEngine]):
         fitting = (scale for scale in (18, found["scale"]) if found["scale"] <= scale <= 38 - found["whole"])
         kind = next((types.decimal(38, scale) for scale in fitting), _DECIMALS["BIGNUMERIC"])
         return types.field(name, kind, logical=types.FITTED)
+
+    def bookmark(self, relation: Relation) -> str:
+        partitions = ChangedPartitions.of(self.engine, relation)
+        return partitions.bookmark() if partitions else ""
+
+    def changed_ranges(self, relation: Relation, bookmark: str) -> ChangedRanges | None:
+        signal = self.engine.signals.read(relation)
+        partitions = ChangedPartitions.of(self.engine, relation)
+        return partitions.since(bookmark, signal) if partitions else None
+
+    def expiry(self, relation: Relation) -> Input | None:
+        """An expired partition cannot be read, but the table's metadata may not change for days."""
+        by_time = None if is_system_view(relation) else self._table(relation).time_partitioning
+        if not (by_time and by_time.expiration_ms):
+            return None
+        at_midnight = by_time.type_ != "HOUR" and by_time.expiration_ms % 86_400_000 == 0
+        return Input(InputKind.DATE, ("UTC",)) if at_midnight else Input(InputKind.TIME)
 
     def hash(self, fields: Sequence[pa.Field]) -> str:
         values = [self.engine.quote(field.name) for field in fields]

@@ -1,20 +1,23 @@
-"""Finds the partitions that a transfer's merge touches, so that no other is scanned in full."""
+"""A table's partitions: their metadata, their bounds, and those that a transfer's merge touches."""
 
 from collections.abc import Collection, Sequence
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from functools import partial
+from typing import Any, NamedTuple
 
 from google.cloud import bigquery
 
 from pipelines.core.cancellation import pause
 from pipelines.core.errors import EngineError
 from pipelines.core.graph import Relation
+from pipelines.core.hints import Ranges
 from pipelines.engines.bigquery.engine import BigQueryEngine
 from pipelines.engines.bigquery.values import column_type
 from pipelines.tools.transfer.bulk import Touched
 
 _NULL, _OUT_OF_RANGE = "__NULL__", "__UNPARTITIONED__"
-_MOST_PARTITIONS = 500  # a longer filter is not worth its planning
+_FIRST_DAY, _END_DAY = datetime(1960, 1, 1), datetime(2160, 1, 1)  # other times are out of range
+MOST_PARTITIONS = 500  # a longer filter is not worth its planning
 _LISTING_PAUSES = (1, 4, 0)  # the seconds after each listing that lags behind the table
 # For each unit: how a partition's id is written, and a span that leads from its start into the next.
 _UNITS = {
@@ -24,7 +27,16 @@ _UNITS = {
     "YEAR": ("%Y", timedelta(days=366)),
 }
 
-_Listing = dict[str, tuple[int, datetime]]  # each partition's row count and time of change, by its id
+
+class Stored(NamedTuple):
+    """A partition's metadata. It leaves out the streaming buffer, and a delete may not move its time."""
+
+    rows: int
+    size: int
+    modified: datetime
+
+
+Listing = dict[str, Stored]  # by partition id
 
 
 class Partitions:
@@ -35,7 +47,7 @@ class Partitions:
     ) -> None:
         self._engine = engine
         self._relation = relation
-        self._table = table
+        self.table = table
         [self._field] = (field for field in table.schema if field.name.lower() == column.lower())
         self._column = engine.quote(self._field.name)
 
@@ -64,43 +76,76 @@ class Partitions:
                 ids |= self._ids(
                     f"{render(self._relation)} {leaving}"
                 )  # it scans only the key and one column
-        return ids if 0 < len(ids) <= _MOST_PARTITIONS and _OUT_OF_RANGE not in ids else None
+        return ids if 0 < len(ids) <= MOST_PARTITIONS and _OUT_OF_RANGE not in ids else None
 
     def _ids(self, rows: str) -> set[str]:
+        found = self._engine.query(
+            f"SELECT DISTINCT {self.id_sql} AS id FROM {rows} LIMIT {MOST_PARTITIONS + 1}"
+        )
+        return {row["id"] for row in found}
+
+    @property
+    def id_sql(self) -> str:
+        """SQL for the id of the partition that the row `t` belongs in."""
         value = f"t.{self._column}"
-        if by_range := self._table.range_partitioning:
+        if by_range := self.table.range_partitioning:
             start, end, width = by_range.range_.start, by_range.range_.end, by_range.range_.interval
             in_range = f"{value} >= {start} AND {value} < {end}"
             name = f"CAST({value} - MOD({value} - ({start}), {width}) AS STRING)"
         else:
             moment = f"CAST({value} AS TIMESTAMP)"
-            in_range = f"{moment} >= TIMESTAMP '1960-01-01' AND {moment} < TIMESTAMP '2160-01-01'"
+            in_range = f"{moment} >= TIMESTAMP '{_FIRST_DAY:%F}' AND {moment} < TIMESTAMP '{_END_DAY:%F}'"
             name = f"FORMAT_TIMESTAMP('{self._unit[0]}', {moment})"
-        found = self._engine.query(
-            f"SELECT DISTINCT CASE WHEN {value} IS NULL THEN '{_NULL}' WHEN {in_range} THEN {name} "
-            f"ELSE '{_OUT_OF_RANGE}' END AS id FROM {rows} LIMIT {_MOST_PARTITIONS + 1}"
+        return (
+            f"CASE WHEN {value} IS NULL THEN '{_NULL}' WHEN {in_range} THEN {name} ELSE '{_OUT_OF_RANGE}' END"
         )
-        return {row["id"] for row in found}
 
     @property
     def _unit(self) -> tuple[str, timedelta]:
-        return _UNITS[self._table.time_partitioning.type_]
+        return _UNITS[self.table.time_partitioning.type_]
 
-    def condition(self, ids: Collection[str], alias: str) -> str:
-        """Selects these partitions whole. BigQuery prunes by such comparisons with constants."""
-        column = f"{alias}.{self._column}"
-        ranges = (self._bounds(each) for each in sorted(ids) if each != _NULL)
-        parts = [f"({column} >= {low} AND {column} < {high})" for low, high in ranges]
-        return f"({' OR '.join(parts + [f'{column} IS NULL'] * (_NULL in ids))})"
+    def condition(self, ids: Collection[str], alias: str, *, onward: bool = False) -> str:
+        """Selects these partitions whole, and with `onward` all after the last. BigQuery prunes by it."""
+        column, kind, ranges = f"{alias}.{self._column}", column_type(self._field), self.ranges(ids)
+        bounds, parts = list(ranges.bounds), []
+        if onward and bounds:
+            bounds[-1] = bounds[-1][0], None
+        for limits in bounds:
+            values = [text and (text if kind == "INT64" else f"{kind} '{text}'") for text in limits]
+            tests = [
+                f"{column} {sign} {value}" for sign, value in zip((">=", "<"), values, strict=True) if value
+            ]
+            parts.append(f"({' AND '.join(tests) or f'{column} IS NOT NULL'})")
+        return f"({' OR '.join(parts + [f'{column} IS NULL'] * ranges.with_nulls) or 'FALSE'})"
 
-    def _bounds(self, partition: str) -> tuple[str, str]:
-        if by_range := self._table.range_partitioning:
-            return partition, str(min(int(partition) + by_range.range_.interval, by_range.range_.end))
-        (form, span), kind = self._unit, column_type(self._field)
+    def ranges(self, ids: Collection[str]) -> Ranges:
+        """Those of these partitions, in order. Neighbours share one."""
+        by_range = self.table.range_partitioning
+        first, end = (by_range.range_.start, by_range.range_.end) if by_range else (_FIRST_DAY, _END_DAY)
+        spans = sorted(self._span(each) for each in ids if each not in (_NULL, _OUT_OF_RANGE))
+        if _OUT_OF_RANGE in ids:
+            spans = [(None, first), *spans, (end, None)]
+        bounds: list[tuple[str | None, str | None]] = []
+        for low, high in (map(self._text, span) for span in spans):
+            bounds.append((bounds.pop()[0] if bounds and bounds[-1][1] == low else low, high))
+        return Ranges(self._field.name, bounds, _NULL in ids)
+
+    def _span(self, partition: str) -> tuple[Any, Any]:
+        """A partition's first number or time, and the next one's."""
+        if by_range := self.table.range_partitioning:
+            return int(partition), min(int(partition) + by_range.range_.interval, by_range.range_.end)
+        form, span = self._unit
         start = datetime.strptime(partition, form)
-        end = datetime.strptime((start + span).strftime(form), form)
-        text = "%Y-%m-%d" if kind == "DATE" else "%Y-%m-%d %H:%M:%S"
-        return f"{kind} '{start:{text}}'", f"{kind} '{end:{text}}'"
+        return start, datetime.strptime((start + span).strftime(form), form)
+
+    def _text(self, value: int | datetime | None) -> str | None:
+        if not isinstance(value, datetime):
+            return None if value is None else str(value)
+        return value.strftime({"DATE": "%F", "DATETIME": "%F %T"}.get(column_type(self._field), "%F %TZ"))
+
+    def newest(self, ids: Collection[str]) -> set[str]:
+        """The last of these that has a span, if any has."""
+        return set(sorted((each for each in ids if not each.startswith("__")), key=int)[-1:])
 
     def watch_others(self, ids: Collection[str], alias: str) -> Touched:
         """Narrows the checks of a merge to these partitions, if the metadata can vouch for the others."""
@@ -111,7 +156,7 @@ class Partitions:
             else Touched()
         )
 
-    def _are_others_unchanged(self, ids: Collection[str], before: _Listing) -> bool:
+    def _are_others_unchanged(self, ids: Collection[str], before: Listing) -> bool:
         for seconds in _LISTING_PAUSES:
             after = self._listing()
             changed = {
@@ -122,19 +167,38 @@ class Partitions:
             pause(seconds)
         return False
 
-    def _listing(self) -> _Listing | None:
+    def _listing(self) -> Listing | None:
         """None if it cannot be read, or does not account for all of the table's rows."""
-        engine, table = self._engine, self._table
-        view = f"{engine.quote(table.project)}.{engine.quote(table.dataset_id)}.INFORMATION_SCHEMA.PARTITIONS"
         try:
-            rows = engine.query(
-                "SELECT partition_id, SUM(total_rows) AS total, MAX(last_modified_time) AS modified "
-                f"FROM {view} WHERE table_name = {engine.literal(table.table_id)} AND total_rows > 0 "
-                "GROUP BY partition_id"
-            )
-            with engine.api.errors():
-                now = engine.catalog.get(self._relation)
+            listing, _ = self.listed()
+            with self._engine.api.errors():
+                now = self._engine.catalog.get(self._relation)
         except EngineError:
             return None
-        is_whole = sum(row["total"] for row in rows) == now.num_rows and not now.streaming_buffer
-        return {row["partition_id"]: (row["total"], row["modified"]) for row in rows} if is_whole else None
+        is_whole = sum(each.rows for each in listing.values()) == now.num_rows and not now.streaming_buffer
+        return listing if is_whole else None
+
+    def listed(self) -> tuple[Listing, datetime | None]:
+        """The partitions that have rows, and if there are any, BigQuery's time when it listed them."""
+        engine, table = self._engine, self.table
+        view = f"{engine.quote(table.project)}.{engine.quote(table.dataset_id)}.INFORMATION_SCHEMA.PARTITIONS"
+        rows = engine.query(
+            "SELECT partition_id, SUM(total_rows) AS total, SUM(total_logical_bytes) AS size, "
+            f"MAX(last_modified_time) AS modified, CURRENT_TIMESTAMP() AS listed_at FROM {view} "
+            f"WHERE table_name = {engine.literal(table.table_id)} AND total_rows > 0 GROUP BY partition_id"
+        )
+        listing = {row["partition_id"]: Stored(row["total"], row["size"], row["modified"]) for row in rows}
+        return listing, rows[0]["listed_at"] if rows else None
+
+    def readable(self, listing: Listing, now: datetime) -> Listing:
+        """Without the streaming buffer's entry, or expired partitions, which can stay listed for days."""
+        lifetime = self.table.time_partitioning and self.table.time_partitioning.expiration_ms
+
+        def is_readable(partition: str | None) -> bool:
+            if not partition or partition.startswith("__"):
+                return partition in (_NULL, _OUT_OF_RANGE)
+            if not lifetime:
+                return True
+            return now - self._span(partition)[1].replace(tzinfo=UTC) < timedelta(milliseconds=lifetime)
+
+        return {partition: stored for partition, stored in listing.items() if is_readable(partition)}

@@ -15,7 +15,7 @@ from pipelines.core.graph import Relation
 from pipelines.engines.pgwire.text import ARROW_TYPES, SESSION_SETTINGS, PostgresText
 from pipelines.engines.postgres.transfer_writes import PostgresWrites
 from pipelines.tools.transfer import types
-from pipelines.tools.transfer.bulk import BATCH_BYTES, HASH_LIMIT, Decimals, in_tables
+from pipelines.tools.transfer.bulk import BATCH_BYTES, HASH_LIMIT, Decimals, Written, in_tables
 
 _SAME = {**ARROW_TYPES, "text": pa.string()}
 _SQL_TYPES = {pa.int8(): "smallint", **{arrow: name for name, arrow in _SAME.items()}}
@@ -83,12 +83,12 @@ class PostgresBulk(PostgresWrites):
     def bookmark(self, relation: Relation) -> str:
         return " ".join(map(str, self.engine.signals.bookmark(relation) or ()))
 
-    def written_since(self, relation: Relation, bookmark: str) -> str | None:
+    def written_since(self, relation: Relation, bookmark: str) -> Written | None:
         table_hash, _, then = bookmark.partition(" ")
         now = self.engine.signals.bookmark(relation)
         # A row's version has 32 bits, which wrap around.
         if now and now.table_hash == table_hash and now.transaction - int(then) < 2**30:
-            return f"age(xmin) <= age('{int(then) % 2**32}'::xid)"
+            return Written(f"age(xmin) <= age('{int(then) % 2**32}'::xid)", " ".join(map(str, now)))
         return None
 
     def hash(self, fields: Sequence[pa.Field]) -> str:

@@ -116,7 +116,7 @@ class PostgresSignals(Signals):
         return look(self.engine, cursors, sweep=True)
 
     def bookmark(self, relation: Relation) -> Bookmark | None:
-        """Call this in a snapshot. None if the table's rows can change while their versions stay."""
+        """None if the table's rows can change while their versions stay."""
         table = self.engine.render(relation)
         about = self.engine.query(_DESCRIBE, {"table": table})[0]
         if not (about["is_stored"] and about["is_granted"]) or about["labelled"]:

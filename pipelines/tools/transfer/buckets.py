@@ -66,4 +66,6 @@ def add_up(hashes: pa.Array) -> int:
 
 
 def one_of(sql: str, buckets: pa.Array) -> str:
+    if len(buckets) == BUCKETS:
+        return "1 = 1"
     return f"{sql} IN ({', '.join(map(str, buckets.to_pylist()))})" if len(buckets) else "1 = 0"

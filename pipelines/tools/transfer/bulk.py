@@ -5,6 +5,7 @@ A transfer runs like this. Nothing in it needs a transaction, or two engines tha
 1. The source describes the table (`schema`) and sums its own `hash` of each row, by bucket.
 2. It reads the rows of the buckets that differ from last time (`read`), each with its bucket and hash.
    Where a large source's changed rows can be selected directly, it reads those, and sums nothing.
+   Where they are known to be in some ranges of a column, it sums and reads only those ranges.
 3. The destination creates a staging table of them (`load`).
 4. It checks the new rows (`preview`), and publishes staging to the table (`replace` or `merge`), and
    then in the same way to the table's inventory, which lists each key with its bucket and hash.
@@ -31,6 +32,8 @@ from pipelines.core.builder import Built
 from pipelines.core.engine import Engine, Row
 from pipelines.core.errors import EngineError, UsageError
 from pipelines.core.graph import Relation
+from pipelines.core.hints import Ranges
+from pipelines.core.implicit import Input
 from pipelines.tools.draft import Draft
 from pipelines.tools.transfer import types
 
@@ -64,6 +67,23 @@ class Touched(NamedTuple):
     )  # asked after the merge, and it may err towards False
 
 
+class Written(NamedTuple):
+    """The rows of a source that were inserted or updated since a bookmark."""
+
+    where: str  # a condition that selects at least those
+    bookmark: str  # the next one
+
+
+class ChangedRanges(NamedTuple):
+    """The part of a source outside which no row has been written or deleted since the last transfer."""
+
+    ranges: Ranges
+    bookmark: str  # the next one
+    signal: str = ""  # the source's, from before the ranges were found; empty if they may miss a change
+    rows_outside: int | None = None
+    is_rest_unchanged: Callable[[], bool] = lambda: True  # asked after the read
+
+
 class Bulk(ABC, Generic[AnEngine]):
     """How one type of engine reads and writes rows in bulk. Its `EngineSpec` names a subclass.
 
@@ -94,11 +114,19 @@ class Bulk(ABC, Generic[AnEngine]):
         return self.schema(relation, native=native)
 
     def bookmark(self, relation: Relation) -> str:
-        """In a snapshot, a text for a later `written_since`. Empty if the engine cannot tell that."""
+        """A text for a later `written_since` or `changed_ranges`. Empty if the engine has neither."""
         return ""
 
-    def written_since(self, relation: Relation, bookmark: str) -> str | None:
-        """In a snapshot, a condition that selects at least the rows inserted or updated since `bookmark`."""
+    def written_since(self, relation: Relation, bookmark: str) -> Written | None:
+        """For an engine whose rows have versions. Call it in a snapshot."""
+        return None
+
+    def changed_ranges(self, relation: Relation, bookmark: str) -> ChangedRanges | None:
+        """For an engine that knows which of a table's partitions have changed."""
+        return None
+
+    def expiry(self, relation: Relation) -> Input | None:
+        """The clock by which a table's rows expire, if they do so with no change to its signal."""
         return None
 
     @abstractmethod
@@ -133,6 +161,18 @@ class Bulk(ABC, Generic[AnEngine]):
     def literal(self, field: pa.Field, text: str) -> str:
         """SQL for a value to compare with a column, from Arrow's text for a number, time or string."""
         return f"CAST({self.engine.literal(text)} AS {self.column_type(field)})"
+
+    def within(self, field: pa.Field, ranges: Ranges) -> str:
+        """A condition for the rows in `ranges`, whose column is `field`."""
+        column = self.engine.quote(field.name)
+
+        def between(*limits: str | None) -> str:
+            pairs = zip((">=", "<"), limits, strict=True)
+            tests = [f"{column} {sign} {self.literal(field, text)}" for sign, text in pairs if text]
+            return f"({' AND '.join(tests) or f'{column} IS NOT NULL'})"
+
+        parts = [between(*each) for each in ranges.bounds] + [f"{column} IS NULL"] * ranges.with_nulls
+        return f"({' OR '.join(parts) or '1 = 0'})"
 
     def text_of(self, field: pa.Field) -> str:
         """SQL for a column as text, with which `diff` compares types that the engine cannot group by."""

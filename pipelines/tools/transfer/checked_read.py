@@ -22,6 +22,10 @@ class CheckedRead:
         self._checks = checks
         self.signal = ""  # the source's, as of the rows that were read or earlier
 
+    @property
+    def has_checks(self) -> bool:
+        return bool(self._checks)
+
     def run(self, read: Callable[[Relation], Rows]) -> Rows:
         """Calls `read` with the table to read. It may do so twice, and returns the last result."""
         return (

@@ -24,7 +24,7 @@ class Overlap(NamedTuple):
 
     known: int = 0
     identical: int = 0  # those whose hash is unchanged
-    outside: int = 0  # those that are outside the buckets that were read again
+    outside: int = 0  # those that are outside the buckets, or the ranges, that were read again
     checksum: int = 0  # the sum of the known rows' earlier hashes, if it was asked for
 
 
@@ -56,6 +56,7 @@ class Destination:
         self._probed: list[tuple[str, Row]] = []
         self._expected: Row = {}
         self._touched_part = Touched()  # the rows that the probe covers
+        self.within = ""  # if set, a condition on the table's rows, and a merge deletes no others
 
     def prepare(self) -> None:
         """Drops what a killed transfer left."""
@@ -107,6 +108,21 @@ class Destination:
         with suppress(EngineError):  # someone may have changed its columns
             return BucketSums.of_inventory(self._bulk, self._inventory)
         return None
+
+    def sums_within(self, where: str, key: list[str]) -> BucketSums:
+        """Those of the table's rows that meet a condition."""
+        figures = ", ".join(
+            f"i.{name} AS {name}" for name in map(self.engine.quote, (BUCKET.name, HASH.name))
+        )
+        rows = f"{self.engine.render(self._inventory)} AS i JOIN {self._keys_where(where, key)}"
+        return BucketSums.read(self._bulk, f"(SELECT {figures} FROM {rows})")
+
+    def _keys_where(self, where: str, key: list[str]) -> str:
+        """What follows JOIN, to match the inventory `i` with the keys `k` of some of the table's rows."""
+        keys = f"SELECT {self._bulk.listed(key)} FROM {self.engine.render(self.table)} AS t WHERE {where}"
+        return (
+            f"({keys}) AS k ON {' AND '.join(f'i.{name} = k.{name}' for name in map(self.engine.quote, key))}"
+        )
 
     def create_schemas(self) -> None:
         for relation in (self.table, self._inventory):
@@ -212,11 +228,11 @@ class Destination:
     # Replacing some buckets
 
     def overlap(self, source: Source, buckets: pa.Array, *, with_checksum: bool) -> Overlap:
-        bucket, row_hash = map(self.engine.quote, (BUCKET.name, HASH.name))
+        row_hash = self.engine.quote(HASH.name)
         sql = (
             f"SELECT COUNT(*) AS known, {f'SUM(i.{row_hash}) AS checksum, ' * with_checksum}"
             f"SUM(CASE WHEN i.{row_hash} = s.{row_hash} THEN 1 ELSE 0 END) AS identical, "
-            f"SUM(CASE WHEN {one_of(f'i.{bucket}', buckets)} THEN 0 ELSE 1 END) AS outside "
+            f"SUM(CASE WHEN {self._was_read(source, buckets)} THEN 0 ELSE 1 END) AS outside "
             f"FROM {self._joined('JOIN', source.key)}"
         )
         if not self.engine.capabilities.transactions:
@@ -289,13 +305,21 @@ class Destination:
         key = ", ".join(f"i.{name} AS {name}" for name in map(self.engine.quote, source.key))
         return (
             f"SELECT {key} FROM {self._joined('LEFT JOIN', source.key)} "
-            f"WHERE s.{bucket} IS NULL AND {one_of(f'i.{bucket}', emptied)}"
+            f"WHERE s.{bucket} IS NULL AND {self._was_read(source, emptied)}"
         )
+
+    def _was_read(self, source: Source, buckets: pa.Array) -> str:
+        """A condition on `_joined`, for the keys that staging would have if the source still had them."""
+        in_buckets = one_of(f"i.{self.engine.quote(BUCKET.name)}", buckets)
+        return in_buckets + f" AND k.{self.engine.quote(source.key[0])} IS NULL" * bool(self.within)
 
     def _joined(self, join: str, key: list[str]) -> str:
         same_key = " AND ".join(f"i.{name} = s.{name}" for name in map(self.engine.quote, key))
         render = self.engine.render
-        return f"{render(self._inventory)} AS i {join} {render(self._staging)} AS s ON {same_key}"
+        rows = f"{render(self._inventory)} AS i {join} {render(self._staging)} AS s ON {same_key}"
+        # It joins the rows outside the condition, as the inventory is merged after those inside have gone.
+        others = self.within and self._keys_where(f"NOT COALESCE({self.within}, FALSE)", key)
+        return f"{rows} LEFT JOIN {others}" if others else rows
 
 
 def _side_by_side(left: str, right: str) -> str:

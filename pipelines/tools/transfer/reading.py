@@ -11,7 +11,7 @@ from pipelines.core.config import TransferConfig
 from pipelines.core.graph import Relation
 from pipelines.core.hints import totals_in
 from pipelines.tools.transfer.buckets import BUCKETS, BucketSums
-from pipelines.tools.transfer.bulk import Bulk, Decimals
+from pipelines.tools.transfer.bulk import Bulk, ChangedRanges, Decimals
 from pipelines.tools.transfer.checked_read import CheckedRead
 from pipelines.tools.transfer.source import Source
 from pipelines.tools.transfer.spool import Spool
@@ -21,6 +21,7 @@ _NO_BUCKETS = pa.nulls(0, pa.int64())
 # More rows than this are left to the checksums, which skip those that were written but not changed.
 _FEWEST_SELECTED, _MOST_SELECTED = 10_000, 250_000
 _SELECTED_SHARE = 0.02
+_MOST_BUCKETS = BUCKETS // 2  # if more differ, all are read
 
 
 class Delta(NamedTuple):
@@ -31,6 +32,15 @@ class Delta(NamedTuple):
     before: BucketSums | None = None
     source_rows: int | None = None  # if the result would have another number of rows, some were deleted
     by_cursor: bool = False  # the source may have other rows with the same keys, which were not read
+    within: str = ""  # a condition on the destination's rows, if only those were compared
+
+
+class Part(NamedTuple):
+    """The only rows that need be compared."""
+
+    changed: ChangedRanges
+    key: list[str]
+    within: str  # a condition that selects them in the destination
 
 
 class Reading(NamedTuple):
@@ -83,48 +93,89 @@ class Reader:
         def read(table: Relation) -> Reading | None:
             source = self._source(table, state.decimals)
             written = source.layout == state.layout and self._bulk.written_since(table, state.bookmark)
-            rows = written and source.with_keys_of(written, _most_rows(state) + 1)
-            if not (rows and self._select(spool, source, state, among=rows)):
+            if not written:
+                return None
+            rows = source.with_keys_of(written.where, _most_rows(state) + 1)
+            if not self._select(spool, source, state, among=rows):
                 return None
             signal = self._checked.signal
-            return Reading(
-                source, Delta(source_rows=totals_in(signal)[0]), signal, self._bulk.bookmark(table)
-            )
+            return Reading(source, Delta(source_rows=totals_in(signal)[0]), signal, written.bookmark)
 
-        return self._checked.run(read) if state.bookmark else None
+        has_snapshots = self._bulk.engine.capabilities.transactions
+        return self._checked.run(read) if state.bookmark and has_snapshots else None
+
+    def changed_part(self, state: TransferState, attempt: Attempt) -> Part | None:
+        """The ranges that the source's engine says have changed, or else those that this run rebuilt."""
+        table = self._checked.source
+        changed = self._bulk.changed_ranges(table, state.bookmark) if state.bookmark else None
+        if attempt.changed_ranges and not changed:
+            changed = ChangedRanges(attempt.changed_ranges, state.bookmark)
+        if not changed or (source := self._source(table, state.decimals)).layout != state.layout:
+            return None
+        return Part(changed, source.key, source.within(changed.ranges, self._writer))
+
+    def compared_in_part(
+        self, spool: Spool, state: TransferState, stored: BucketSums, watermark: str | None, part: Part
+    ) -> Reading | None:
+        """Like `compared`, for the rows in `part`. So are the `stored` sums."""
+        changed = part.changed
+
+        def read(table: Relation) -> Reading | None:
+            source = self._source(table, state.decimals)
+            source.limit_to(changed.ranges)
+            buckets = self._differing(source, state, stored, watermark)
+            if buckets is None:
+                return None
+            if len(buckets) > _MOST_BUCKETS:
+                buckets = pa.array(range(BUCKETS), pa.int64())
+            self._fill_buckets(spool, source, buckets, watermark)
+            delta = Delta(buckets, stored.within(buckets), within=part.within)
+            return Reading(source, delta, changed.signal, changed.bookmark)
+
+        if changed.signal or self._checked.has_checks:
+            reading = self._checked.run(read)
+        else:  # no signal is needed, and reading one might be a scan
+            with self._bulk.snapshot(self._checked.source):
+                reading = read(self._checked.source)
+        # A row that has moved out of the ranges meanwhile must not be taken for a deleted one.
+        return reading if reading and changed.is_rest_unchanged() else None
 
     def compared(
         self, spool: Spool, state: TransferState | None, stored: BucketSums | None, watermark: str | None
     ) -> Reading:
         """The rows above `watermark` and those of the buckets that differ from `stored`, or else all."""
+        may_be_large = self._config.key and (not state or self._is_large(state.rows))
+        # It is taken before any row is read, so that a write during the read comes after it.
+        bookmark = self._bulk.bookmark(self._checked.source) if may_be_large else ""
 
         def read(table: Relation) -> Reading:
             source = self._source(table, {})
             for field in source.columns:
                 self._writer.column_type(field)  # refuses a column before any row is read
-            delta = self._differing(source, state, stored, watermark) if state and stored else None
-            if delta and not len(delta.buckets) and watermark is None:
-                spool.fill(source.staged, ())
-            else:
-                self._fill(spool, source, source.in_buckets(delta.buckets, watermark) if delta else "")
-            rows = state.rows if state and delta else spool.rows
-            bookmark = self._bulk.bookmark(table) if source.key and self._is_large(rows) else ""
-            return Reading(source, delta, "", bookmark)
+            buckets = self._differing(source, state, stored, watermark) if state and stored else None
+            if stored and buckets is not None and len(buckets) <= _MOST_BUCKETS:
+                self._fill_buckets(spool, source, buckets, watermark)
+                return Reading(source, Delta(buckets, stored.within(buckets)), "", bookmark)
+            self._fill(spool, source, "")
+            return Reading(source, None, "", bookmark if self._is_large(spool.rows) else "")
 
         return self._checked.run(read)._replace(signal=self._checked.signal)
 
     def _differing(
         self, source: Source, state: TransferState, stored: BucketSums, watermark: str | None
-    ) -> Delta | None:
+    ) -> pa.Array | None:
+        """The buckets, if they can be told."""
         if source.layout != state.layout:
             return None
-        if self._config.append_only and watermark is not None and source.count(watermark) == state.rows:
-            buckets = _NO_BUCKETS
-        elif self._bulk.checksums:
-            buckets = stored.differing(source.sums(watermark))
+        if self._config.append_only and watermark is not None and source.count(watermark) == stored.rows:
+            return _NO_BUCKETS
+        return stored.differing(source.sums(watermark)) if self._bulk.checksums else None
+
+    def _fill_buckets(self, spool: Spool, source: Source, buckets: pa.Array, watermark: str | None) -> None:
+        if len(buckets) or watermark is not None:
+            self._fill(spool, source, source.in_buckets(buckets, watermark))
         else:
-            return None
-        return Delta(buckets, stored.within(buckets)) if len(buckets) <= BUCKETS // 2 else None
+            spool.fill(source.staged, ())
 
     def _source(self, table: Relation, decimals: Decimals) -> Source:
         native = self._bulk.engine.settings.type == self._writer.engine.settings.type

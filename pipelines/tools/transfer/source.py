@@ -12,6 +12,7 @@ from pipelines.core.config import TransferConfig
 from pipelines.core.errors import PipelinesError, suggest
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Relation
+from pipelines.core.hints import Ranges
 from pipelines.tools.transfer import types
 from pipelines.tools.transfer.buckets import BUCKET, BUCKETS, HASH, BucketSums, add_up, one_of
 from pipelines.tools.transfer.bulk import Bulk, Decimals
@@ -64,6 +65,7 @@ class Source(Shape):
                 raise bulk.refuse(own.name, "transfers use that name themselves, so rename it")
         self._cursor = self._choose_cursor(key)
         self._bucket = f"MOD({bulk.hash(key)}, {BUCKETS})" if key else ""
+        self._within = ""  # the start of a condition, by which `limit_to` leaves rows out
         self.checksum = 0  # of the rows that have been read
         self._highest: pa.Scalar | None = None
         # A fingerprint of the columns, key and cursor. While it stays the same, earlier checksums apply.
@@ -100,13 +102,21 @@ class Source(Shape):
         candidates = [self._column("cursor", self._config.cursor)] if self._config.cursor else key
         return next((field for field in candidates if any(kind(field.type) for kind in kinds)), None)
 
+    def within(self, ranges: Ranges, bulk: Bulk) -> str:
+        """A condition for the rows in `ranges`, on the engine of `bulk`."""
+        return bulk.within(self._column("column", ranges.column), ranges)
+
+    def limit_to(self, ranges: Ranges) -> None:
+        """Leaves the other rows out of `count`, `sums` and `in_buckets`."""
+        self._within = f"{self.within(ranges, self._bulk)} AND "
+
     def above(self, watermark: str | None) -> str:
         if watermark is None or self._cursor is None:
             return "1 = 0"
         return f"{self._bulk.engine.quote(self._cursor.name)} > {self._bulk.literal(self._cursor, watermark)}"
 
     def _up_to(self, watermark: str | None) -> str:
-        return f"{self._table} WHERE NOT COALESCE({self.above(watermark)}, FALSE)"
+        return f"{self._table} WHERE {self._within}NOT COALESCE({self.above(watermark)}, FALSE)"
 
     def _bucket_and_hash(self) -> str:
         quote, row_hash = self._bulk.engine.quote, self._bulk.hash(list(self.columns))
@@ -122,7 +132,7 @@ class Source(Shape):
 
     def in_buckets(self, buckets: pa.Array, watermark: str | None) -> str:
         """A condition for the rows that are in `buckets` or above `watermark`."""
-        return f"{self.above(watermark)} OR {one_of(self._bucket, buckets)}"
+        return f"{self._within}({self.above(watermark)} OR {one_of(self._bucket, buckets)})"
 
     def with_keys_of(self, where: str, limit: int) -> str:
         """A query for the rows that share a key with one that meets `where`, so that a bad key shows."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import pyarrow as pa
 
@@ -46,6 +47,7 @@ class Transfer:
             self._writer, run.names.relation(node.key), run.names.state_schema(node.engine)
         )
         assert attempt.source_checks is not None
+        self._expiry = partial(reader.expiry, run.names.relation(self._config.source))
         self._checked = CheckedRead(
             reader,
             run.names.relation(self._config.source),
@@ -58,6 +60,8 @@ class Transfer:
         self._rows_moved = 0
 
     def run(self) -> Built:
+        if clock := self._expiry():
+            self._attempt.inputs.add(clock)
         try:
             return self._copy_changes_or_all()
         except NoColumnsError:
@@ -96,7 +100,8 @@ class Transfer:
         """Tries each way to find the changes, from the cheapest."""
         if self._is_large(state.rows) and state.inventory:
             known = partial(self._source.known_changes, state=state, attempt=self._attempt)
-            for read in (known, partial(self._source.written_since_bookmark, state=state)):
+            written = partial(self._source.written_since_bookmark, state=state)
+            for read in chain[_Read]([known], self._comparisons_in_part(state), [written]):
                 if built := self._copy(partial(_unless_refused, read), state):
                     return built
         stored = self._destination.sums()
@@ -108,6 +113,25 @@ class Transfer:
             if built := self._copy(compared, state):
                 return built
         return None
+
+    def _comparisons_in_part(self, state: TransferState) -> Iterator[_Read]:
+        """Ways to read that leave out the unchanged ranges of a column, if those are known."""
+        destination = self._destination
+        try:
+            # A trigger may have changed the column, which tells what the destination has in the ranges.
+            if (
+                not (part := self._source.changed_part(state, self._attempt))
+                or destination.has_side_effects()
+            ):
+                return
+            stored = destination.sums_within(part.within, part.key)
+        except EngineError:
+            return
+        if part.changed.rows_outside in (None, state.rows - stored.rows):
+            for mark in dict.fromkeys((state.mark, None)):
+                yield partial(
+                    self._source.compared_in_part, state=state, stored=stored, watermark=mark, part=part
+                )
 
     def _copy(self, read: _Read, state: TransferState | None) -> Built | None:
         """None means that this way of reading was not enough."""
@@ -158,6 +182,7 @@ class Transfer:
     def _merge(self, reading: Reading, delta: Delta, spool: Spool, state: TransferState) -> Built | None:
         """Raises Conflict if the table or its inventory is not as the last run left it."""
         destination, source, written = self._destination, reading.source, None
+        destination.within = delta.within
         gone, gone_checksum = (delta.before.rows, delta.before.checksum) if delta.before else (0, 0)
         # In a snapshot, the signals include no write that someone else commits meanwhile.
         with self._writer.snapshot(destination.table), ExitStack() as stack:

@@ -150,25 +150,42 @@ def write(original, cursor, sql, parameters, table, config, *arguments, **option
     return created
 
 
-# A partition's modification time moves when its rows do. The emulator lists partitions without one.
+# A partition's modification time moves when rows are written to it, and not when some are only deleted.
+# The emulator lists no times or sizes, no ranges of integers, and no partition for values out of range.
 
-partition_times = {}  # by a partition's table and id: a checksum of its rows, and when that was first seen
+partition_times = {}  # by a partition's table and id: its rows' hashes, and when the last new one was seen
+
+
+def partition_id(table):
+    """SQL for a row's."""
+    if layout := table.rangePartitioning:
+        value, span = database.quote(layout.field), layout.range
+        in_range = f"{value} >= {span.start} AND {value} < {span.end}"
+        name = f"({value} - ({value} - ({span.start})) % {span.interval})::VARCHAR"
+    elif (layout := table.timePartitioning) and layout.field:
+        value = database.quote(layout.field)
+        in_range = f"year({value}) BETWEEN 1960 AND 2159"
+        name = f"strftime({value}, '{information_schema.PARTITION_FORMATS[layout.type or 'DAY']}')"
+    else:
+        return "NULL::VARCHAR"
+    return (
+        f"CASE WHEN {value} IS NULL THEN '__NULL__' WHEN {in_range} THEN {name} ELSE '__UNPARTITIONED__' END"
+    )
 
 
 def partitions(project, dataset, original=information_schema.partitions):
-    columns, rows = original(project, dataset)
-    for row in rows:
-        layout, checksum = tables.load(*row[:3]).timePartitioning, None
-        if row[3]:
-            form = information_schema.PARTITION_FORMATS[layout.type or "DAY"]
-            name = f"coalesce(strftime({database.quote(layout.field)}, '{form}'), '__NULL__')"
-            checksum = database.fetch(
-                f"SELECT sum(hash(t)) FROM {tables.name(*row[:3])} t WHERE {name} = '{row[3]}'"
-            )
-        if partition_times.get(key := tuple(row[:4]), [0])[0] != checksum:
-            partition_times[key] = checksum, datetime.now(UTC).isoformat()
-        row.append(partition_times[key][1])
-    return [*columns, "last_modified_time TIMESTAMP"], rows
+    columns, listed = original(project, dataset)
+    rows = []
+    for table in dict.fromkeys(tuple(row[:3]) for row in listed):
+        if (stored := tables.load(*table)).type != "TABLE":
+            continue
+        sql = f"SELECT {partition_id(stored)}, list(hash(t)) FROM {tables.name(*table)} t GROUP BY 1"
+        for name, hashes in database.fetch(sql):
+            known, modified = partition_times.get((*table, name), (set(), None))
+            modified = modified if known >= set(hashes) else datetime.now(UTC).isoformat()
+            partition_times[*table, name] = set(hashes), modified
+            rows.append([*table, name, len(hashes), "ACTIVE", 8 * len(hashes), modified])
+    return [*columns, "total_logical_bytes INT64", "last_modified_time TIMESTAMP"], rows
 
 
 information_schema.VIEWS["PARTITIONS"] = partitions
