@@ -131,7 +131,7 @@ class _Parser:
                 for name in {**document.projects, **overlay.projects}
             },
             production_engines={
-                name: _production_engine(name, project.engine, document, production)
+                name: _production_engine(name, project.engine, document, overlays, env)
                 for name, project in projects.items()
             },
             database_aliases={
@@ -296,10 +296,23 @@ def _origin(definitions: list[dict[str, Any]]) -> tuple[Migration, dict[str, Any
 
 
 def _production_engine(
-    project: str, engine: str, document: _Document, production: _Overlay
+    project: str, engine: str, document: _Document, overlays: Mapping[str, _Overlay], env: str | None
 ) -> dict[str, str]:
-    keys = {**document.projects.get(project, {}), **production.projects.get(project, {})}
-    table = {**document.engines, **production.engines}.get(str(keys.get("engine", engine)), {})
+    """Where no [env.prod] exists and only a local file is in use, another overlay stands for production."""
+
+    def table_in(name: str | None) -> dict[str, Any]:
+        overlay = overlays.get(name or "", _Overlay())
+        keys = {**document.projects.get(project, {}), **overlay.projects.get(project, {})}
+        return {**document.engines, **overlay.engines}.get(str(keys.get("engine", engine)), {})
+
+    def is_local(table: dict[str, Any]) -> bool:
+        return str(table.get("type", DEFAULT_TYPE)).lower() == DEFAULT_TYPE
+
+    table = table_in("prod")
+    if "prod" not in overlays and is_local(table):
+        names = sorted(overlays, key=lambda name: not name.lower().startswith(("prod", "prd")))
+        others = map(table_in, names if is_local(table_in(env)) else ())
+        table = next((other for other in others if not is_local(other)), table)
     found = {"type": table.get("type"), "database": min(_declared_databases([table]), default=None)}
     found["location"] = table.get("location")
     return {key: value for key, value in found.items() if isinstance(value, str)}
