@@ -3,7 +3,7 @@
 from decimal import Decimal
 
 from pipelines.googlesql import clock
-from pipelines.googlesql.casts import cast, check_known, unify
+from pipelines.googlesql.casts import cast, check_known, fitted, unify
 from pipelines.googlesql.errors import InvalidError, UnsupportedError
 from pipelines.googlesql.types import (
     DATE,
@@ -24,6 +24,9 @@ _NANO = 10**9
 def arithmetic(w: Writer, operator: str, left: Value, right: Value) -> Value:
     if left.kind in MOMENTS or right.kind in MOMENTS:
         return _shift_date(w, operator, left, right)
+    if operator in "+-" and "BIGNUMERIC" in (left.kind, right.kind):  # a product needs more decimals
+        a, b = unify(w, [left, right], f"Operator {operator}")
+        return Value(fitted(w, f"({a.sql} {operator} {b.sql})", a.type), a.type)
     if left.kind not in NUMBERS or right.kind not in NUMBERS:
         check_known([left, right])
         raise InvalidError(f"No matching signature for operator {operator} for {left.type} and {right.type}.")

@@ -10,6 +10,7 @@ from pipelines.googlesql.errors import InvalidError, UnsupportedError
 from pipelines.googlesql.structs import fields_of, make_array, make_struct
 from pipelines.googlesql.text_to_value import from_text
 from pipelines.googlesql.types import (
+    BIG_PRECISION,
     INT64,
     INT64_MAX,
     INT64_MIN,
@@ -20,12 +21,14 @@ from pipelines.googlesql.types import (
     Type,
     Value,
     array_of,
+    scale_of,
     struct_of,
 )
 from pipelines.googlesql.value_to_text import to_text
 from pipelines.googlesql.writer import Writer
 
 _WIDENINGS = {("INT64", "NUMERIC"), ("INT64", "FLOAT64"), ("NUMERIC", "FLOAT64"), ("DATE", "DATETIME")}
+_WIDENINGS |= {("INT64", "BIGNUMERIC"), ("NUMERIC", "BIGNUMERIC")}
 _HAS_ZONE = re.compile(r".*:\d\d?(\.\d+)?( ?[A-Za-z+-].*)")
 
 
@@ -33,6 +36,8 @@ def coerces(value: Value, type_: Type) -> bool:
     pair = (value.kind, type_.kind)
     if value.untyped or value.type.equivalent(type_) or pair in _WIDENINGS:
         return True
+    if type_.kind == "BIGNUMERIC" and isinstance(value.literal, Decimal):
+        return len(f"{value.literal:f}".partition(".")[2].rstrip("0")) <= scale_of(type_)
     if value.literal is not None:
         return pair == ("FLOAT64", "NUMERIC") or (value.kind == "STRING" and type_.kind in MOMENTS)
     if pair == ("STRUCT", "STRUCT") and len(value.type.members) == len(type_.members):
@@ -51,7 +56,7 @@ def coerce(w: Writer, value: Value, type_: Type, what: str) -> Value:
 
 def check_known(values: Sequence[Value]) -> None:
     for value in values:
-        if value.kind == "OTHER":
+        if value.kind in ("BIGNUMERIC", "OTHER"):
             raise UnsupportedError(
                 f"Computing with {value.name or 'a value'}, of type {value.type}, without a CAST"
             )
@@ -149,14 +154,20 @@ def _number(w: Writer, value: Value, type_: Type) -> str | None:
     match value.kind, type_.kind:
         case "INT64", "NUMERIC" | "FLOAT64":
             return w.cast(sql, type_)
-        case "NUMERIC", "FLOAT64":
+        case "INT64" | "NUMERIC", "BIGNUMERIC":
+            return fitted(w, sql, type_)
+        case "FLOAT64", "BIGNUMERIC" if value.literal is not None:
+            return w.cast(f"'{value.literal:f}'", type_)
+        case "BIGNUMERIC", "NUMERIC":
+            return w.cast(sql, type_)
+        case "NUMERIC" | "BIGNUMERIC", "FLOAT64":
             # Through text, as DuckDB's own cast is sometimes off by a bit.
             return w.cast(w.pick(f"CAST({sql} AS VARCHAR)", sql), type_)
         case "INT64", "BOOL":
             return f"({sql} <> 0)"
         case "BOOL", "INT64":
             return w.cast(f"CAST({sql} AS INTEGER)", type_)
-        case "NUMERIC", "INT64":
+        case "NUMERIC" | "BIGNUMERIC", "INT64":
             outside = f"round($0) NOT BETWEEN {INT64_MIN} AND {INT64_MAX}"
             return w.fill(w.guard(outside, "INT64 overflow", "CAST(round($0) AS BIGINT)", "$0"), sql)
         case "FLOAT64", "INT64":
@@ -172,6 +183,13 @@ def _number(w: Writer, value: Value, type_: Type) -> str | None:
             exact = w.pick("printf('%.40f', $0)", f"to_char($0, '9.{'9' * 60}EEEE')")
             return w.fill(w.guard("NOT abs($0) < 1e29", "NUMERIC overflow", w.cast(exact, type_), "$0"), sql)
     return None
+
+
+def fitted(w: Writer, sql: str, bignumeric: Type) -> str:
+    """An exact number as a BIGNUMERIC, which has fewer digits here than on BigQuery."""
+    limit = f"1e{BIG_PRECISION - scale_of(bignumeric)}"
+    too_large = f"abs(CAST($0 AS DOUBLE)) >= {limit}"
+    return w.fill(w.refuse(too_large, f"A BIGNUMERIC of {limit} or more", w.cast("$0", bignumeric)), sql)
 
 
 def round_float(w: Writer, operand: str) -> str:

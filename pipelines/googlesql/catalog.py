@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar, cast
 
-from pipelines.core.errors import EngineError
+from pipelines.core.errors import EngineError, PipelinesError
 from pipelines.googlesql.engine import Engine
 from pipelines.googlesql.errors import InvalidError
 from pipelines.googlesql.types import Type
@@ -42,6 +42,17 @@ class Function(NamedTuple):
     body: str
 
 
+def check_spelling(engine: Engine[Any], relation: Any) -> None:
+    """Refuses a name that DuckDB would take for a table with another case, as BigQuery would not."""
+    schema, name, database = relation
+    for stored in engine.tables(schema, database):
+        if stored != name and stored.lower() == name.lower():
+            raise PipelinesError(
+                f"The name {schema}.{name} differs only in case from the table {schema}.{stored}. They are "
+                "two tables on BigQuery, but one on DuckDB. Use one spelling, or drop or rename that table."
+            )
+
+
 def _recorded(method: _Method) -> _Method:
     return cast(_Method, lambda catalog, *arguments: catalog.ask((method, arguments)))
 
@@ -58,6 +69,7 @@ class Catalog:
     make_relation: Callable[..., Any]
     resolve: Callable[[Path], Any]
     find_function: Callable[[Path], Function | None]
+    exact_reads: bool = False  # a table must be read in the case of its name, and not only replaced in it
     variables: dict[str, tuple[Type, str | None]] = field(default_factory=dict)  # each value is held as text
     functions: dict[str, Function | None] = field(default_factory=dict)
     temporary_tables: set[str] = field(default_factory=set)
@@ -92,13 +104,22 @@ class Catalog:
             ) from None
 
     # Other methods use the unrecorded forms, so that checking an old answer never asks for a dropped table.
-    locate, table = _recorded(_locate), _recorded(_table)
+    locate = _recorded(_locate)
+
+    @_recorded
+    def table(self, path: Path) -> Table:
+        return self._exact(path) if self.exact_reads else self._table(path)
+
+    def _exact(self, path: Path) -> Table:
+        if self.duckdb and not _is_local(path):
+            check_spelling(self.engine, self._relation(path))
+        return self._table(path)
 
     @_recorded
     def existing(self, path: Path) -> Table | None:
         if _is_local(path):
             return self._table(path) if path[-1].lower() in self.temporary_tables else None
-        return self._table(path) if self.engine.kind(self._relation(path)) else None
+        return self._exact(path) if self.engine.kind(self._relation(path)) else None
 
     @_recorded
     def shards(self, path: Path) -> tuple[tuple[str, Table], ...]:

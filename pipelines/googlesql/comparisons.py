@@ -39,7 +39,7 @@ def _equal_structs(w: Writer, left: Value, right: Value, a: Value, b: Value) -> 
 
 
 def check_ordered(value: Value, what: str) -> None:
-    if value.kind not in (*ORDERED, "OTHER"):
+    if value.kind not in (*ORDERED, "BIGNUMERIC", "OTHER"):
         raise InvalidError(f"{what} cannot order values of type {value.type}.")
 
 

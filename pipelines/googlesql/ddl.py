@@ -265,7 +265,7 @@ def drop(cx: Context, reader: Reader) -> list[Step]:
             cx.w.needs_duckdb("DROP SCHEMA ... CASCADE")
         schema = cx.catalog.locate((*path, "_")).sql.removesuffix('."_"')
         return [Execute(f"DROP SCHEMA {optional}{schema} {mode or ''}")]
-    if optional and not cx.catalog.existing(path):
+    if not cx.catalog.existing(path) and optional:
         return []
     target = cx.catalog.locate(path)
     step = Execute(f"DROP {kind.removeprefix('MATERIALIZED ')} {target.sql}")

@@ -43,7 +43,7 @@ def _target(cx: Context, node: exp.Table) -> _Target:
 
 def _beside(cx: Context, target: _Target, source: Rows) -> Context:
     rows = target.rows
-    return cx.over(Rows(cx.w, "", rows.columns + source.columns, rows.ranges | source.ranges))
+    return cx.over(Rows(cx.w, "", rows.columns + source.columns, rows.ranges | source.ranges, source.hidden))
 
 
 def _row_id(cx: Context, target: _Target) -> str:
@@ -111,6 +111,8 @@ def _assignments(cx: Context, target: _Target, nodes: list[exp.Expr]) -> str:
     settings: dict[str, str] = {}
     structs: dict[str, Value] = {}
     for node in nodes:
+        if node.this.find(exp.Bracket):
+            raise UnsupportedError(f"Setting an array's element, as in {describe(node)},")
         path = path_of(node.this) if isinstance(node, exp.EQ) else None
         found = path and target.rows.lookup(path)
         if not found or found[0] not in target.rows.columns:

@@ -130,14 +130,28 @@ def _resolved(cx: Context, node: exp.Var) -> Value:
 @rule(exp.Column, exp.Dot)
 def _path(cx: Context, node: exp.Column | exp.Dot) -> Value:
     if "field_index" in node.meta:
-        return field_at(cx.w, translate(cx, node.this), node.meta["field_index"])
+        return field_at(cx.w, _struct_of(cx, node), node.meta["field_index"])
     if is_bare_call(cx, node):
         return translate(cx, exp.Anonymous(this=node.name))
     if path := path_of(node):
         return resolve(cx, path)
     if isinstance(node, exp.Dot) and isinstance(node.expression, exp.Identifier):
-        return field(cx.w, translate(cx, node.this), node.expression.name)
+        return field(cx.w, _struct_of(cx, node), node.expression.name)
     raise UnsupportedError(describe(node))
+
+
+class SharedStruct:
+    """The last translation of the value in `value.*`, which each of its fields reads."""
+
+    cx: Context | None = None
+    value: Value
+
+
+def _struct_of(cx: Context, node: exp.Expr) -> Value:
+    shared: SharedStruct = node.meta.get("struct") or SharedStruct()
+    if shared.cx is not cx:
+        shared.value, shared.cx = translate(cx, node.this), cx
+    return shared.value
 
 
 def is_bare_call(cx: Context, node: exp.Expr) -> bool:

@@ -2,10 +2,11 @@
 
 from sqlglot import exp
 
+from pipelines.googlesql.catalog import Path
 from pipelines.googlesql.comparisons import check_groupable
 from pipelines.googlesql.errors import InvalidError, UnsupportedError
 from pipelines.googlesql.expressions import literal_number, path_of, shape, translate
-from pipelines.googlesql.scopes import Context, Grouping, Layer, Rows
+from pipelines.googlesql.scopes import Context, Found, Grouping, Layer, Rows
 from pipelines.googlesql.select_list import Item
 from pipelines.googlesql.syntax import describe, only, unwrap
 
@@ -57,7 +58,7 @@ def grouped(
     terms = []
     if clause and clause.args.get("all"):
         chosen = [item for item, fits in zip(items, groupable, strict=True) if fits]
-        terms = [add(before, item.node) for item in chosen if _reads(rows, item.node)]
+        terms = [add(before, item.node) for item in chosen if _reads(before, rows, item.node)]
     elif clause:
         lists = ("expressions", "rollup", "cube", "grouping_sets")
         only(clause, *lists)
@@ -84,6 +85,16 @@ def _check_independent(grouping: Grouping, node: exp.Expr) -> None:
         raise UnsupportedError(f"The grouping set key {describe(node)}, computed from another key,")
 
 
-def _reads(rows: Rows, node: exp.Expr) -> bool:
-    paths = (path_of(column) for column in node.find_all(exp.Column))
-    return "found" in node.meta or any(path and rows.lookup(path[:1]) for path in paths)
+def _reads(cx: Context, rows: Rows, node: exp.Expr) -> bool:
+    """Whether an expression reads these rows. Names in its subqueries may mean their own columns."""
+    if not node.find(exp.Query):
+        paths = (path_of(column) for column in node.find_all(exp.Column))
+        return "found" in node.meta or any(path and rows.lookup(path[:1]) for path in paths)
+    found: list[Found | None] = []
+
+    def watched(path: Path) -> Found | None:
+        found.append(rows.lookup(path))
+        return found[-1]
+
+    translate(cx.inside(watched), node)
+    return any(found)

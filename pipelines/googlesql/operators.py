@@ -51,7 +51,7 @@ def _negative(cx: Context, node: exp.Neg) -> Value:
     if (literal := literal_number(node)) is not None:
         return number(cx.w, literal)
     value = translate(cx, node.this)
-    if value.kind not in NUMBERS:
+    if value.kind not in (*NUMBERS, "BIGNUMERIC"):
         raise InvalidError(f"No matching signature for operator - for {value.type}.")
     return Value(f"(- {value.sql})", value.type)
 
@@ -172,12 +172,17 @@ def _like(cx: Context, node: exp.Like) -> Value:
         values = [value if value.untyped else as_text(cx.w, value) for value in values]
     value, *operands = (coerce(cx.w, item, STRING, "LIKE").sql for item in values)
     operator = "NOT LIKE" if node.args.get("negate") else "LIKE"
-    tests = (
-        f"{value} {operator} {sql}"
-        + ("" if isinstance(item.literal, str) and "\\" not in item.literal else " ESCAPE '\\'")
-        for sql, item in zip(operands, values[1:], strict=True)
+
+    def tests(subject: str, *texts: str) -> str:
+        return joint.join(
+            f"{subject} {operator} {sql}"
+            + ("" if isinstance(item.literal, str) and "\\" not in item.literal else " ESCAPE '\\'")
+            for sql, item in zip(texts, values[1:], strict=True)
+        )
+
+    return Value(
+        f"({cx.w.let([value, *operands], tests) if operands[1:] else tests(value, *operands)})", BOOL
     )
-    return Value(f"({joint.join(tests)})", BOOL)
 
 
 def _like_array(cx: Context, node: exp.Like) -> Value:
@@ -211,6 +216,8 @@ def _case(cx: Context, node: exp.Case) -> Value:
     subject, *options = unify(w, [translate(cx, n) for n in (node.this, *(b.this for b in branches))], "CASE")
     if is_volatile(subject.sql):
         raise UnsupportedError("CASE on a random value (compute it in a subquery)")
-    if subject.kind in ORDERED and subject.kind != "FLOAT64":  # the engines' own equality is BigQuery's
+    if subject.kind == "FLOAT64":  # NaN equals nothing
+        subject = subject.at(w.fill("CASE WHEN $0 <> 'NaN' THEN $0 END", subject.sql))
+    if subject.kind in ORDERED:  # the engines' own equality is BigQuery's
         return choose(w, [option.sql for option in options], results, "CASE", f"{subject.sql} ")
     return choose(w, [compare(w, "=", subject, option) for option in options], results, "CASE")

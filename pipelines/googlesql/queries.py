@@ -1,6 +1,7 @@
 """Whole queries: WITH, set operations, ORDER BY and LIMIT."""
 
 from dataclasses import replace
+from graphlib import CycleError, TopologicalSorter
 
 from sqlglot import exp
 
@@ -79,7 +80,8 @@ def _set_operation(cx: Context, node: exp.SetOperation) -> Query:
     ]
     for column in columns if operator != "UNION ALL" else ():
         check_groupable(column, operator)
-    ordered = isinstance(node, exp.Union) and any(query.position for query in queries)
+    # In a subquery of an expression, the engine would not even keep the branches in order.
+    ordered = isinstance(node, exp.Union) and (cx.lookups or any(query.position for query in queries))
     position, branches = cx.w.fresh("position") if ordered else None, []
     for index, (query, row) in enumerate(zip(queries, rows, strict=True)):
         place = f"ARRAY[CAST({index} AS BIGINT)]"
@@ -124,11 +126,11 @@ def _with(cx: Context, clause: exp.With | None) -> tuple[Context, str]:
     if len(set(names)) < len(names):
         raise InvalidError("Duplicate alias for a WITH subquery.")
     definitions = []
-    for cte in clause.expressions:
+    for cte in _dependencies_first(clause.expressions) if clause.recursive else clause.expressions:
         only(cte, "this", "alias")
         only(cte.args["alias"], "this")
         name, own = cx.w.fresh(cte.alias), cte.alias.lower()
-        if clause.recursive and any(not t.db and t.name.lower() == own for t in cte.this.find_all(exp.Table)):
+        if clause.recursive and own in _names_read(cte):
             sql, entry = _recursive(cx, cte, name)
         else:
             query = translate_query(cx, cte.this)
@@ -137,6 +139,20 @@ def _with(cx: Context, clause: exp.With | None) -> tuple[Context, str]:
         definitions.append(f"{name} AS ({sql})")
         cx = replace(cx, ctes={**cx.ctes, own: entry})
     return cx, f"WITH {'RECURSIVE ' if clause.recursive else ''}{', '.join(definitions)} "
+
+
+def _names_read(cte: exp.CTE) -> set[str]:
+    return {table.name.lower() for table in cte.this.find_all(exp.Table) if not table.db}
+
+
+def _dependencies_first(ctes: list[exp.CTE]) -> list[exp.CTE]:
+    """After WITH RECURSIVE, a subquery may read those that follow it."""
+    by_name = {cte.alias.lower(): cte for cte in ctes}
+    reads = {name: sorted(_names_read(cte) & by_name.keys() - {name}) for name, cte in by_name.items()}
+    try:
+        return [by_name[name] for name in TopologicalSorter(reads).static_order()]
+    except CycleError:  # an inner WITH may reuse a name, and then there is no real cycle
+        return ctes
 
 
 def _recursive(cx: Context, cte: exp.CTE, name: str) -> tuple[str, Cte]:

@@ -29,6 +29,7 @@ class FromItem:
     row: Value | None = None  # of a value table, such as UNNEST
     # For `project.dataset.table` in one pair of backticks, the table's name. A column of that name hides it.
     short_name: str = ""
+    hidden: list[Value] = field(default_factory=list)  # its own pseudo-columns
 
 
 def named(values: list[Value], name: str) -> Value | None:
@@ -75,7 +76,7 @@ class Rows:
 
     def lookup(self, path: Path) -> Found | None:
         if item := self.item(path):
-            if path[1:] and (column := named(item.columns + ([] if item.row else self.hidden), path[1])):
+            if path[1:] and (column := named(item.columns + item.hidden, path[1])):
                 return column, path[2:]
             if path[1:] and not item.row:
                 raise InvalidError(f"Name {path[1]} not found inside {path[0]}.")

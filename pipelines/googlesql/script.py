@@ -28,10 +28,12 @@ class Translator:
     """Translates statements into one dialect, "duckdb" or "postgres". Keep it between scripts.
 
     It reuses a translation while the tables, variables and functions that it read keep their types.
+    With `exact_reads`, it refuses to read a DuckDB table by a name in another case.
     """
 
-    def __init__(self, dialect: str) -> None:
+    def __init__(self, dialect: str, *, exact_reads: bool = False) -> None:
         self.duckdb = dialect == "duckdb"
+        self.exact_reads = exact_reads
         self._variants: dict[tuple[str, str], deque[tuple[dict[Question, Any], tuple[steps.Step, ...]]]]
         self._variants = defaultdict(lambda: deque(maxlen=_MOST_VARIANTS))
 
@@ -72,7 +74,9 @@ class Script:
 
         self._engine = engine
         self._translator = translator
-        self._catalog = Catalog(engine, translator.duckdb, relation, lambda p: resolve(named(p)), function)
+        self._catalog = Catalog(
+            engine, translator.duckdb, relation, lambda p: resolve(named(p)), function, translator.exact_reads
+        )
         self._definition = lambda path: definition(named(path))
         self._define: Callable[[Path, str | None], None] | None = (
             (lambda path, statement: define(named(path), statement)) if define else None

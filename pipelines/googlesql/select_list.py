@@ -6,7 +6,15 @@ from typing import NamedTuple
 from sqlglot import exp
 
 from pipelines.googlesql.errors import InvalidError, UnsupportedError
-from pipelines.googlesql.expressions import implicit_name, is_bare_call, path_of, resolve, resolved, translate
+from pipelines.googlesql.expressions import (
+    SharedStruct,
+    implicit_name,
+    is_bare_call,
+    path_of,
+    resolve,
+    resolved,
+    translate,
+)
 from pipelines.googlesql.scopes import Context, Grouping, Layer, Rows, Windows
 from pipelines.googlesql.structs import fields_of
 from pipelines.googlesql.syntax import describe, only
@@ -56,9 +64,10 @@ def _fields(cx: Context, rows: Rows, base: exp.Expr, structs: Layer | None) -> l
         return [Item(resolved((field, ())), field.name) for field in fields]
     if any(call.name.upper() in ("RAND", "GENERATE_UUID") for call in base.find_all(exp.Anonymous)):
         raise UnsupportedError("Dot-star on a random value (compute it in a subquery)")
-    items = []
+    items, shared = [], SharedStruct()
     for index, name in enumerate(type_.names):
         node = exp.Dot(this=base.copy(), expression=exp.to_identifier(name or "_"))
+        node.meta["struct"] = shared
         if type_.stored_name(index) != name or type_.names.count(name) > 1:
             node.meta["field_index"] = index
         items.append(Item(node, name, expanded=True))

@@ -54,7 +54,7 @@ def translate_select(cx: Context, node: exp.Select) -> Query:
             item._replace(name="") if item.expanded and _aggregates(item.node) else item for item in items
         ]
         keyed = before.inside(_aliases(named, lambda index: translate(before, items[index].node)))
-        groupable = [not _aggregates(item.node) and not item.node.find(exp.Window) for item in items]
+        groupable = [not _aggregates(item.node) and not _has_window(item.node) for item in items]
         after, group_by = grouped(cx, before, keyed, rows, named, groupable, clause("group"))
     elif clause("having"):
         raise InvalidError("The HAVING clause requires GROUP BY or aggregation to be present.")
@@ -138,6 +138,10 @@ def _aggregates(node: exp.Expr) -> bool:
     )
 
 
+def _has_window(node: exp.Expr) -> bool:
+    return any(isinstance(n, exp.Window) for n in node.walk(prune=lambda inner: isinstance(inner, exp.Query)))
+
+
 def _repeatable(value: Value) -> Value:
     if is_volatile(value.sql):
         raise UnsupportedError(f"Reading the random value {value.name} again by its alias (use a subquery)")
@@ -216,7 +220,8 @@ def order_and_limit(cx: Context, node: exp.Expr, query: Query, keys: list[SortKe
     """The query with the node's ORDER BY, which replaces the order of any array, and its LIMIT."""
     if keys:
         order = ", ".join(sort_keys(cx.w, *key) for key in keys)
-        query = replace(query, rest=f"{query.rest} ORDER BY {order}", position=None, sorted=True)
+        position = query.position and f"ARRAY[row_number() OVER (ORDER BY {order})]"
+        query = replace(query, rest=f"{query.rest} ORDER BY {order}", position=position, sorted=True)
     elif node.args.get("limit"):
         query = replace(query.in_order(), sorted=True)
     sql = query.rest

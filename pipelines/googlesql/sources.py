@@ -1,5 +1,6 @@
 """The FROM clause: tables, subqueries, UNNEST and joins."""
 
+import re
 from dataclasses import replace
 
 from sqlglot import exp
@@ -32,6 +33,8 @@ def table_path(node: exp.Table) -> Path:
     path = tuple(part.name for part in node.parts)
     if any("INFORMATION_SCHEMA" in part.upper() or part.startswith("__TABLES") for part in path):
         raise UnsupportedError(f"The metadata view {'.'.join(path)}")
+    if re.search(r"(\$(\d{4,}|__\w+__)|@-?\d+)$", path[-1]):
+        raise UnsupportedError(f"The table decorator in {'.'.join(path)}")
     return path
 
 
@@ -161,7 +164,8 @@ def _wildcard(cx: Context, path: Path, node: exp.Table) -> Rows:
         literal = w.cast(text(ending), STRING)
         branches.append(f"SELECT {literal} AS {suffix.sql}, {markers[table.columns]} FROM {table.sql}")
     rows = table_rows(cx, f"({join_branches(branches, 'UNION ALL')}) AS {w.fresh()}", node, columns)
-    return replace(rows, hidden=[suffix])
+    ranges = {name: replace(item, hidden=[suffix]) for name, item in rows.ranges.items()}
+    return replace(rows, ranges=ranges, hidden=[suffix])
 
 
 def _unnest(cx: Context, array: Value, alias: str, offset: str | None) -> Rows:
@@ -201,7 +205,10 @@ def _join(cx: Context, left: Rows, node: exp.Join) -> Rows:
         on = "TRUE"
     else:
         raise InvalidError("JOIN needs an ON or USING clause, unless it is a CROSS JOIN.")
-    left = _numbered(cx, left) if right.position and (on == "TRUE" or _reads(right, left)) else left
+    correlated = _reads(right, left)
+    left = _numbered(cx, left) if right.position and (on == "TRUE" or correlated) else left
+    if correlated and "SELECT" in on:  # DuckDB takes no subquery in the ON clause of such a join
+        right.sql, on = f"LATERAL (SELECT * FROM {right.sql} WHERE {on}) AS {cx.w.fresh()}", "TRUE"
     both = left.position and right.position and within(left.position, right.position)
     rows.position = both or left.position or right.position
     if on == "TRUE" and not node.side:
@@ -211,7 +218,11 @@ def _join(cx: Context, left: Rows, node: exp.Join) -> Rows:
 
 def _reads(array: Rows, left: Rows) -> bool:
     """Whether an UNNEST reads the rows to its left."""
-    return array.sql.startswith("unnest(") and any(name in left.sql for name in FRESH_NAME.findall(array.sql))
+    if not array.sql.startswith("unnest("):
+        return False
+    items = (value for item in left.ranges.values() for value in (*item.columns, item.row) if value)
+    names = FRESH_NAME.findall(" ".join(value.sql for value in (*left.columns, *left.hidden, *items)))
+    return not set(names).isdisjoint(FRESH_NAME.findall(array.sql))
 
 
 def _numbered(cx: Context, rows: Rows) -> Rows:
@@ -227,7 +238,7 @@ def _numbered(cx: Context, rows: Rows) -> Rows:
 def _using(cx: Context, rows: Rows, left: Rows, right: Rows, node: exp.Join) -> str:
     tests, merged, used = [], [], []
     for name in (column.name for column in node.args["using"]):
-        a, b = named(left.columns, name), named(right.columns, name)
+        a, b = (named(side.columns, name) or named(side.hidden, name) for side in (left, right))
         if not a or not b:
             raise InvalidError(f"Column {name} in USING is not on both sides of the join.")
         tests.append(compare(cx.w, "=", a, b))

@@ -51,6 +51,8 @@ def statements_of(script: str) -> tuple[str, ...]:
         reader = Reader(statement)
         while reader.peek(1) not in ("", "TRANSACTION") and reader.take("BEGIN"):
             depth += 1
+        if reader.sees("CREATE PROCEDURE") or reader.sees("CREATE OR REPLACE PROCEDURE"):
+            raise UnsupportedError("CREATE PROCEDURE")
         if reader.peek() == "END" and not reader.peek(1) and depth:
             depth -= 1
         elif reader.peek() in _PARSED or reader.peek() in _READERS:

@@ -44,6 +44,9 @@ def stored_type(native: str) -> Type:
             return types.struct_of((f.name, stored_type(f.args["kind"].sql("duckdb"))) for f in fields)
         except (SqlglotError, KeyError):
             return other
+    big = re.fullmatch(rf"DECIMAL\({types.BIG_PRECISION}, ?(\d+)\)", native)
+    if big and int(big[1]) in types.BIG_SCALES:
+        return Type("BIGNUMERIC", native=native.replace(" ", ""))
     spelling = {"int": "integer"}.get(native.lower(), native.lower())
     return next((type_ for pattern, type_ in _SCALARS.items() if re.fullmatch(pattern, spelling)), other)
 

@@ -14,7 +14,7 @@ class Type:
     names: tuple[str, ...] = ()  # of the fields; empty for one without a name
     # A stored timestamp without a zone: other tools write these for DATETIME and TIMESTAMP alike.
     naive: bool = False
-    native: str = ""  # the engine's name for a type that BigQuery lacks
+    native: str = ""  # the engine's name for a BIGNUMERIC, or for a type that BigQuery lacks
 
     @property
     def element(self) -> "Type":
@@ -40,7 +40,7 @@ class Type:
         if self.kind == "STRUCT":
             fields = (f"{name} {type_}".strip() for name, type_ in zip(self.names, self.members, strict=True))
             return f"STRUCT<{', '.join(fields)}>"
-        return self.native or self.kind
+        return self.native if self.kind == "OTHER" else self.kind
 
 
 BOOL, INT64, NUMERIC, FLOAT64 = Type("BOOL"), Type("INT64"), Type("NUMERIC"), Type("FLOAT64")
@@ -52,6 +52,14 @@ NUMBERS = ("INT64", "NUMERIC", "FLOAT64")  # each widens to those after it
 MOMENTS = ("DATE", "TIME", "DATETIME", "TIMESTAMP")
 ORDERED = ("BOOL", "STRING", "BYTES", *NUMBERS, *MOMENTS)
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
+
+
+# A DuckDB decimal of this precision, with more decimals than a NUMERIC, stands for a BIGNUMERIC.
+BIG_PRECISION, BIG_SCALES = 37, range(10, 38)
+
+
+def scale_of(bignumeric: Type) -> int:
+    return int(bignumeric.native[:-1].partition(",")[2])
 
 
 def array_of(element: Type) -> Type:

@@ -49,7 +49,7 @@ def to_text(w: Writer, value: Value) -> str:
             return sql
         case "BOOL" | "INT64":
             return w.cast(sql, STRING)
-        case "NUMERIC":
+        case "NUMERIC" | "BIGNUMERIC":
             return w.pick(
                 f"rtrim(rtrim(CAST({sql} AS VARCHAR), '0'), '.')", f"CAST(trim_scale({sql}) AS TEXT)"
             )

@@ -13,6 +13,7 @@ from pipelines.core.engine import Engine
 from pipelines.core.errors import EngineError, UnreachableError, UsageError
 from pipelines.core.graph import Relation, reachable, split_key
 from pipelines.core.naming import Names, columns_named
+from pipelines.googlesql.types import BIG_PRECISION, BIG_SCALES
 from pipelines.pull.samples import Link, Sample, choose_rows
 from pipelines.pull.sources import Join, counterparts, joins_in
 from pipelines.tools.transfer.bulk import bulk_for
@@ -20,7 +21,7 @@ from pipelines.workspace import Workspace
 
 # A comment goes with its table, so a table that someone made anew under the same name does not have it.
 _MARK = "A sample that `pipelines pull` made, and may replace."
-_SCALES = (18, 9, 28, 38, *range(38))  # for a decimal that is cut to 38 digits, in order of preference
+_SCALES = (18, 28, *BIG_SCALES)  # for a decimal of over 38 digits, in order of preference
 
 
 class Copy(NamedTuple):
@@ -115,6 +116,11 @@ class Puller:
                 "own file. Leave it out with --exclude."
             )
         remote, table = self._there.engine(split_key(other)[0]), self._remote.production(other)
+        for twin in self._counterparts if remote.capabilities.case_sensitive else ():
+            if twin != key and twin.lower() == key.lower():
+                raise EngineError(
+                    f"Its name differs only in case from {twin}, and DuckDB would keep one table."
+                )
         shards = remote.shards(table)
         if not (shards or remote.kind(table)):
             raise EngineError(f"{table} does not exist in '{self._there.config.env}'.")
@@ -169,7 +175,7 @@ def _is_key(sample: Sample, column: str) -> bool:
 
 
 def _with_narrower_decimals(rows: pa.Table) -> pa.Table:
-    """A decimal of over 38 digits gets 38, if all its values in the sample keep their digits."""
+    """A decimal of over 38 digits gets the type that stands for a BIGNUMERIC, if the sample fits in it."""
     for place, column in enumerate(rows.schema):
         if "decimal256" in str(column.type):
             narrowed = _narrowed(column, rows[place].combine_chunks())
@@ -185,5 +191,5 @@ def _narrowed(column: pa.Field, values: pa.Array) -> pa.Field:
         return column.with_type(pa.struct(map(_narrowed, kind, values.flatten())))
     for scale in _SCALES if pa.types.is_decimal256(kind) else ():
         with suppress(pa.ArrowInvalid):
-            return column.with_type(values.cast(pa.decimal128(38, scale)).type)
+            return column.with_type(values.cast(pa.decimal128(BIG_PRECISION, scale)).type)
     return column

@@ -11,6 +11,7 @@ from pipelines.cli import cli
 from pipelines.core.errors import EngineError, UsageError
 from pipelines.engines.bigquery.jobs import Jobs
 from pipelines.engines.duckdb.bulk import DuckDBBulk
+from pipelines.googlesql.stored import stored_type
 from pipelines.tools.transfer.bulk import key_texts
 from tests.support.servers import bigquery, open_engine
 
@@ -161,6 +162,14 @@ def test_a_wide_decimal_is_narrowed_at_any_depth(project, pull, monkeypatch):
         assert project.sql("wh", "FROM raw.events_1") == expected
 
 
+def test_sources_whose_names_differ_only_in_case_do_not_replace_each_other(project, pull, postgres):
+    shop(project, postgres)
+    twin = "      - {name: loud, identifier: ITEMS, quoting: {identifier: true}}\n"
+    loud = "select * from {{ source('raw', 'loud') }}"
+    project.write({"shop/models/sources.yml": SOURCES + twin, "shop/models/loud.sql": loud})
+    assert "only in case" in pull("--select", "loud", status=1)["failed"]["wh/raw/ITEMS"]
+
+
 def test_it_writes_nothing_to_an_attached_database(project, pull):
     shop(project, {"type": "duckdb", "path": "remote.duckdb", "attach": []})
     for name in ("remote", "lake"):
@@ -215,6 +224,9 @@ def test_bigquerys_tables_keep_their_types_and_cost_no_job(project, pull, monkey
     }
     assert project.build().ok
     assert project.sql("wh", "FROM main.seen") == [{"n": 2}]
+    assert (
+        stored_type(project.sql("wh", "SELECT typeof(big) AS t FROM raw.items")[0]["t"]).kind == "BIGNUMERIC"
+    )
 
     monkeypatch.setattr(Jobs, "run", run_job)
     monkeypatch.setattr("pipelines.engines.bigquery.bulk._MOST_BYTES_TO_LIST", -1)

@@ -35,12 +35,34 @@ ROWS = {
     "SELECT ARRAY(SELECT x FROM UNNEST([3, 1, 3, 9]) x UNION DISTINCT SELECT 2)": [([3, 1, 9, 2],)],
     "SELECT x FROM flat": [(30,), (10,), (20,), (10,), (50,), (40,)],
     "SELECT ARRAY(SELECT x FROM (SELECT x FROM flat ORDER BY x DESC LIMIT 2))": [([50, 40],)],
+    "SELECT ARRAY_AGG(name) FROM (SELECT x FROM flat ORDER BY x DESC) JOIN names USING (x)": [
+        (["thirty", "twenty", "ten", "ten"],)
+    ],
+    "SELECT ARRAY(SELECT 9 UNION ALL SELECT id UNION ALL SELECT 5) FROM orders ORDER BY id": [
+        ([9, 1, 5],),
+        ([9, 2, 5],),
+    ],
+    "SELECT (SELECT ANY_VALUE(name) FROM UNNEST(items) i JOIN names ON x = i) FROM orders WHERE id = 1": [
+        ("thirty",)
+    ],
+    "SELECT SUM(x) OVER (ROWS 1 PRECEDING) FROM flat JOIN names USING (x)": [(30,), (40,), (30,), (30,)],
+    "SELECT id, i FROM orders LEFT JOIN UNNEST(items) i ON i IN (SELECT x FROM names WHERE x > 10)": [
+        (1, 30),
+        (1, 20),
+        (2, None),
+    ],
 }
 
 
 @pytest.mark.parametrize("query", ROWS)
 def test_elements_keep_their_order(sql, query):
     assert sql.rows(TABLES + query) == ROWS[query]
+
+
+def test_the_elements_of_a_stored_row_stay_together(db):
+    db.run(f"CREATE TABLE d.orders AS {TABLES} SELECT * FROM orders")
+    [(found,)] = db.rows("SELECT ARRAY_AGG(x) FROM d.orders JOIN UNNEST(items) x ON x > 0")
+    assert found in ([30, 10, 20, 10, 50, 40], [50, 40, 30, 10, 20, 10])
 
 
 def test_rows_are_not_numbered_unless_their_order_is_read(sql):

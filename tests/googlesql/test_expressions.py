@@ -15,6 +15,8 @@ NAN = "CAST('nan' AS FLOAT64)"
 ARITHMETIC = {
     "0.1 + 0.2": 0.30000000000000004,
     "7 / 2": 3.5,
+    "CBRT(27)": 3.0,
+    f"CASE {NAN} WHEN {NAN} THEN 1 ELSE 2 END": 2,
     "NULL / 0": None,
     "2147483647 + 1": 2147483648,
     "-9223372036854775808": -(2**63),
@@ -109,6 +111,8 @@ CASTS = {
     "CAST(CAST('é\\\\' AS BYTES) AS STRING)": "é\\",
 }
 DATES = {
+    "TIMESTAMP_TRUNC(DATE '2020-01-02', MONTH)": datetime(2020, 1, 1),
+    "TIMESTAMP_DIFF(DATE '2020-01-02', DATE '2020-01-01', HOUR)": 24,
     "INTERVAL 1 DAY + DATE '2020-01-01'": datetime(2020, 1, 2),
     "EXTRACT(DAY FROM DATE '2021-05-20' - DATE '2020-04-19')": 396,
     "EXTRACT(HOUR FROM (TIMESTAMP '2021-06-01 12:34:56' - TIMESTAMP '2021-05-31'))": 36,
@@ -221,6 +225,10 @@ STRINGS = {
     "FORMAT('%\\'d %.2f%%', 1234567, NUMERIC '1.005')": "1,234,567 1.01%",
     "TO_HEX(MD5('Hello World'))": "b10a8db164e0754105b7a99be72e3fe5",
     "TO_BASE64(SHA256(''))": "47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU=",
+    OnlyDuckDB("REGEXP_EXTRACT('b', '(a)?b', 1, 1)"): None,
+    "FROM_BASE64('Y Q==')": b"a",
+    "SAFE.FROM_BASE64('_-8=')": None,
+    "FORMAT('%t', ROUND(-0.2))": "-0.0",
     "FROM_HEX('0AF') || FROM_BASE64('/+A')": b"\x00\xaf\xff\xe0",
     "[NET.HOST(' //user:pw@a.b:80/p?q'), NET.HOST('https://[::1]:80'), NET.HOST('mailto:?to=')]": [
         "a.b",
@@ -396,6 +404,7 @@ VALUES |= BYTES | SPECIFIERS | COMPUTED_PATTERNS | DOMAINS
 FAILURES = {
     "CODE_POINTS_TO_BYTES([256])": "Invalid code point",
     "STARTS_WITH(b'a', 'a')": "No matching signature",
+    "FORMAT('%5%')": "Invalid FORMAT",
     "1 / 0": "division by zero",
     "1.5 / (1 - 1)": "division by zero",
     "NUMERIC '1' / 0": "division by zero",
@@ -428,6 +437,8 @@ REFUSALS = {
     "APPROX_TOP_SUM(1, 1, 1)": "APPROX_TOP_SUM",
     "NET.IP_FROM_STRING('a')": "NET.IP_FROM_STRING",
     "FORMAT('%#x', 1)": "%#x",
+    r"REGEXP_CONTAINS(b'\xe9', b'(?i)\xc9')": "byte over 127",
+    r"REGEXP_REPLACE(b'\xe9', br'\C', b'x')": "byte over 127",
     "FORMAT(CAST(RAND() AS STRING))": "not a constant",
     "dataset.my_function(1)": "my_function",
     "BIGNUMERIC '1'": "BIGNUMERIC",

@@ -5,6 +5,7 @@ from math import nan
 import pytest
 
 from pipelines.core.errors import PipelinesError
+from pipelines.googlesql import expressions
 from tests.googlesql.support import OnlyDuckDB
 
 TABLES = """WITH RECURSIVE
@@ -17,6 +18,12 @@ TABLES = """WITH RECURSIVE
   counted AS (SELECT 1 AS n UNION ALL SELECT n + 1 FROM counted WHERE n < 3)
 """
 ROWS = {
+    ", early AS (SELECT n FROM late), late AS (SELECT 7 AS n) SELECT n FROM early": [(7,)],
+    "SELECT (SELECT MAX(id) FROM u), COUNT(*) FROM t WHERE FALSE GROUP BY ALL": [(4, 0)],
+    "SELECT (SELECT COUNT(*) FROM e.params), COUNT(*) FROM events e GROUP BY ALL ORDER BY 1": [
+        (0, 1),
+        (2, 1),
+    ],
     # Order
     "SELECT v FROM t ORDER BY v": [(None,), (5,), (10,)],
     "SELECT v FROM t ORDER BY 1 DESC LIMIT 2 OFFSET 1": [(5,), (None,)],
@@ -172,7 +179,15 @@ def test_nested_arithmetic_grows_linearly(sql):
     assert size(20) < 2.5 * size(10)
 
 
-@pytest.mark.parametrize("around", ["(SELECT AS STRUCT {}).*", "IF({} BETWEEN 1 AND 2, 1, 0)"])
+@pytest.mark.parametrize(
+    "around",
+    [
+        "(SELECT AS STRUCT {}).*",
+        "IF({} BETWEEN 1 AND 2, 1, 0)",
+        "IF(CAST({} AS STRING) LIKE ANY ('1', '2'), 1, 0)",
+        "CASE {} WHEN 1.0 THEN 1.0 WHEN 2.0 THEN 0 END",
+    ],
+)
 def test_nested_operands_grow_linearly(sql, around):
     def size(depth):
         inner = "1 AS a, 2 AS b" if "STRUCT" in around else "1"
@@ -182,6 +197,16 @@ def test_nested_operands_grow_linearly(sql, around):
             return len(script.select(f"SELECT {inner}"))
 
     assert size(12) < 3 * size(6)
+
+
+def test_each_part_of_a_query_is_translated_once(sql, monkeypatch):
+    seen, real = [], expressions.string
+    monkeypatch.setattr(expressions, "string", lambda w, value: seen.append(value) or real(w, value))
+    nested = "(SELECT STRING_AGG(" * 4 + "'inner'" + ") FROM UNNEST([1]))" * 4
+    fields = ", ".join(f"'field' AS f{n}" for n in range(10))
+    with sql.script() as script:
+        script.select(f"SELECT {nested}, ANY_VALUE(STRUCT({fields})).* FROM UNNEST([1])")
+    assert (seen.count("inner"), seen.count("field")) == (1, 20)  # `.*` also needs its type beforehand
 
 
 def test_dot_star_computes_its_value_once(sql):

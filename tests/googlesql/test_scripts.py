@@ -276,3 +276,24 @@ def test_a_computed_pattern_follows_its_variable(sql):
             CREATE TEMP FUNCTION rounded(x FLOAT64, n INT64)
             AS (FORMAT('%.' || CAST(n AS STRING) || 'f', x))"""
         assert sql.rows(query, setup) == [(expected,)]
+
+
+def test_each_wildcard_has_its_own_suffix(db):
+    db.run(
+        "CREATE TABLE d.a_1 AS SELECT 1 AS v; CREATE TABLE d.b_1 LIKE d.a_1; CREATE TABLE d.b_2 COPY d.a_1"
+    )
+    db.run("MERGE d.b_1 USING `d.a_*` s ON s._TABLE_SUFFIX = '' WHEN NOT MATCHED THEN INSERT VALUES (7)")
+    joined = "FROM `d.a_*` a JOIN `d.b_*` b"
+    assert db.rows(f"SELECT a._TABLE_SUFFIX, b._TABLE_SUFFIX {joined} USING (v)") == [("1", "2")]
+    assert db.rows(f"SELECT _TABLE_SUFFIX, b.v {joined} USING (_TABLE_SUFFIX)") == [("1", 7)]
+
+
+def test_procedures_decorators_and_element_updates_are_refused_by_name(db):
+    db.run("CREATE TABLE d.t AS SELECT [1] AS a")
+    for statement, construct in {
+        "CREATE PROCEDURE d.p() BEGIN SELECT 1; END": "CREATE PROCEDURE",
+        "SELECT * FROM `d.t$20200101`": "decorator",
+        "UPDATE d.t SET a[0] = 2 WHERE TRUE": "array's element",
+    }.items():
+        with pytest.raises(PipelinesError, match=f"{construct}.* is not supported"):
+            db.run(statement)

@@ -1,5 +1,6 @@
 """Tables that dbt or another tool wrote."""
 
+from contextlib import nullcontext
 from datetime import date, datetime
 from decimal import Decimal
 
@@ -73,3 +74,36 @@ def test_duckdbs_own_types(db):
     assert db.rows(query) == [(3.5, 2**40, 1577836800, 0.5, "x!", Decimal("0.123456789012"))]
     db.run("UPDATE d.t SET total = 1, kind = 'x' WHERE wide > 0.1")
     assert db.rows("SELECT total, CAST(wide AS NUMERIC) FROM d.t") == [(1, Decimal("0.123456789"))]
+
+
+@pytest.fixture
+def big(db):
+    if not db.duckdb:
+        pytest.skip("`pull` writes only to DuckDB")
+    db.engine.execute("""
+        CREATE TABLE d.t AS SELECT 1.000000000001::DECIMAL(37,18) AS b, {'b': b} AS s,
+          9e18::DECIMAL(37,18) AS large, 2::DECIMAL(37,3) AS product FROM range(2)
+    """)
+    return db
+
+
+def test_a_bignumeric_keeps_its_decimals(big):
+    query = """SELECT SUM(b), MAX(b + 1.5 - NUMERIC '0.5'), MIN(-s.b), COUNTIF(b > 1), MAX(COALESCE(b, 0)),
+        MAX(CAST(b AS STRING)), MAX(CAST(b AS NUMERIC)), MAX(CAST(b AS FLOAT64)), MAX(product * 2) FROM d.t"""
+    exact = map(Decimal, ("2.000000000002", "2.000000000001", "-1.000000000001", "2", "1.000000000001"))
+    assert big.rows(query) == [(*exact, "1.000000000001", 1, 1.000000000001, 4)]
+
+
+def test_what_a_bignumeric_would_lose_is_refused_even_in_a_later_table(big):
+    big.run("CREATE TABLE d.later AS SELECT *, b + 1 AS more FROM d.t")
+    for expression in ("b * 2", "s.b / 3", "AVG(more)", "ROUND(b, 10)", "SUM(large)", "b + 1e-19"):
+        with pytest.raises(PipelinesError, match=r"BIGNUMERIC.* is not supported"):
+            big.rows(f"SELECT {expression} FROM d.later")
+
+
+def test_a_table_is_not_replaced_or_dropped_by_a_name_in_another_case(db):
+    db.run("CREATE TABLE d.t AS SELECT 1 AS v")
+    for statement in ("DROP TABLE IF EXISTS d.T", "CREATE OR REPLACE TABLE d.T AS SELECT 2 AS v"):
+        with pytest.raises(PipelinesError, match="only in case") if db.duckdb else nullcontext():
+            db.run(statement)
+    assert db.rows("SELECT v FROM d.t") == [(1,)]

@@ -49,12 +49,15 @@ _DECIMALS = {"NUMERIC": types.decimal(38, 9), "BIGNUMERIC": types.decimal(76, 38
 _PARSED_BY_ARROW = ("INTEGER", "FLOAT", "DATE", "DATETIME", *_DECIMALS)
 
 
-def _arrow_field(column: bigquery.SchemaField) -> pa.Field:
-    """Geographies, intervals and ranges travel as BigQuery's text for them."""
+def _arrow_field(column: bigquery.SchemaField, *, keeps_bignumeric: bool = False) -> pa.Field:
+    """Geographies, intervals and ranges travel as BigQuery's text for them.
+
+    With `keeps_bignumeric`, a BIGNUMERIC has all its digits even if it is declared with fewer.
+    """
     kind = _SAME.get(column.field_type) or _DECIMALS.get(column.field_type) or pa.string()
     if column.fields:
-        kind = pa.struct(map(_arrow_field, column.fields))
-    elif column.precision:
+        kind = pa.struct(_arrow_field(member, keeps_bignumeric=keeps_bignumeric) for member in column.fields)
+    elif column.precision and not (keeps_bignumeric and column.field_type == "BIGNUMERIC"):
         kind = types.decimal(column.precision, column.scale or 0)
     field = types.field(column.name, kind, logical=types.JSON if column.field_type == "JSON" else None)
     return pa.field(column.name, pa.list_(field.with_name("item"))) if column.mode == "REPEATED" else field
@@ -175,7 +178,9 @@ class BigQueryBulk(Bulk[BigQueryEngine]):
         yield from self._rows_of(self.engine.run_job(sql).destination, schema)
 
     def sample_schema(self, relation: Relation, *, native: bool) -> pa.Schema:
-        return pa.schema(map(_arrow_field, self._table(relation).schema))
+        return pa.schema(
+            _arrow_field(column, keeps_bignumeric=True) for column in self._table(relation).schema
+        )
 
     def sample(self, relation: Relation, schema: pa.Schema, rows: int) -> pa.Table:
         """Listing a table's rows is free, while a query with LIMIT is billed for all of them."""

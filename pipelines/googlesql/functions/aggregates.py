@@ -4,7 +4,7 @@ from sqlglot import exp
 
 from pipelines.googlesql.arithmetic import numeric
 from pipelines.googlesql.bytes_as_text import as_text, from_hex, to_hex
-from pipelines.googlesql.casts import coerce, unify
+from pipelines.googlesql.casts import coerce, fitted, unify
 from pipelines.googlesql.comparisons import check_ordered, sort_keys
 from pipelines.googlesql.errors import InvalidError, UnsupportedError
 from pipelines.googlesql.expressions import shape, translate
@@ -81,6 +81,8 @@ def _countif(call: Aggregate) -> Value:
 def _sum(call: Aggregate) -> Value:
     call.allows("DISTINCT")
     w, value = call.w, call.operand()
+    if call.name == "SUM" and value.kind == "BIGNUMERIC":
+        return value.at(fitted(w, call.compute("sum", value.sql), value.type))
     if value.kind not in NUMBERS:
         raise call.mismatch(value)
     if call.name == "AVG" and value.kind == "NUMERIC":
@@ -154,13 +156,14 @@ def _any_value(call: Aggregate) -> Value:
     call.takes(1 if call.name == "ANY_VALUE" else 2)
     call.allows("HAVING")
     w, value = call.w, call.operand()
-    order, where = "", f"{value.sql} IS NOT NULL"
     if having or call.nodes[1:]:
         key = call.input(translate(call.cx, having.expression)) if having else call.operand(1)
         greatest = bool(having.args.get("max")) if having else call.name == "MAX_BY"
         if call.over:
             raise UnsupportedError(f"{call.name} over a window")
         order, where = f"{sort_keys(w, key, greatest, False)}, {value.sql} IS NULL", f"{key.sql} IS NOT NULL"
+    else:
+        order, where = call.order(value), f"{value.sql} IS NOT NULL"
     if w.duckdb:
         return value.at(call.compute("first" if order else "any_value", value.sql, order=order, where=where))
     if value.kind == "ARRAY":

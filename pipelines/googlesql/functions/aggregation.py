@@ -98,7 +98,7 @@ def aggregate(cx: Context, node: exp.Anonymous, window: exp.Window | None) -> Va
     nodes = [inner for argument in node.expressions for inner in _without_modifiers(argument, modifiers)]
     if window and cx.windows:
         inner, (inputs, results, position) = replace(cx, windows=None), cx.windows
-        over = _over(inner, window, inputs, position if name in _ORDER_MATTERS else None, name in _FRAMELESS)
+        over = _over(inner, window, inputs, position, name)
         call = Aggregate(inner, cx.w, name, nodes, inputs, results, None, over, modifiers)
         if name in _FRAMELESS and call.over.endswith((" PRECEDING)", " FOLLOWING)", " ROW)")):
             raise InvalidError(f"A window frame is not allowed for {name}.")
@@ -122,7 +122,7 @@ def _without_modifiers(node: exp.Expr, modifiers: dict[str, exp.Expr]) -> list[e
     return [inner for item in inside for inner in _without_modifiers(item, modifiers)]
 
 
-def _over(cx: Context, window: exp.Window, inputs: Layer, position: str | None, frameless: bool) -> str:
+def _over(cx: Context, window: exp.Window, inputs: Layer, position: str | None, name: str) -> str:
     """A window with no ORDER BY takes its rows in the order of `position`."""
 
     def column(node: exp.Expr) -> Value:
@@ -150,9 +150,9 @@ def _over(cx: Context, window: exp.Window, inputs: Layer, position: str | None, 
             sort_keys(cx.w, column(t.this), *direction(t), single=by_distance) for t in order.expressions
         )
         parts.append(f"ORDER BY {', '.join(terms)}")
-    elif position and (not frame or frame.text("kind") == "ROWS"):
+    elif position and (frame.text("kind") == "ROWS" if frame else name in _ORDER_MATTERS):
         parts.append(f"ORDER BY {position}")
-        if not frame and not frameless:
+        if not frame and name not in _FRAMELESS:
             parts.append("ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING")
     if frame:
         only(frame, "kind", "start", "start_side", "end", "end_side")

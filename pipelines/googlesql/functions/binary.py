@@ -1,8 +1,10 @@
 """Functions of BYTES. Most are those of strings, applied to one character for each byte."""
 
+import re
 from string import ascii_lowercase, ascii_uppercase
 
 from pipelines.googlesql.bytes_as_text import as_bytes, as_text, codes, from_hex, hex_pair, joined, to_hex
+from pipelines.googlesql.errors import UnsupportedError
 from pipelines.googlesql.functions import patterns, strings  # noqa: F401  (their rules are extended here)
 from pipelines.googlesql.functions.registry import SCALARS, Call, Scalar, define
 from pipelines.googlesql.types import BYTES, STRING, Value
@@ -16,6 +18,20 @@ _AS_FOR_STRINGS = (
 _NO_DEFAULT = ("SPLIT", "TRIM", "LTRIM", "RTRIM")  # for BYTES, these need their second argument
 
 
+# These would read a byte over 127 as a letter, or as two bytes: \C, \p, and ignoring the case of such a byte.
+_NOT_BYTEWISE = r"(?s)\\[CpP]|\(\?[a-zA-Z]*i.*([\x80-\xff]|\\x[{89a-fA-F]|\\[23])"
+
+
+def _checked_pattern(call: Call, pattern: Value) -> Value:
+    construct = f"{call.name} of BYTES with \\C, \\p, or (?i) and a byte over 127,"
+    if pattern.text is not None and re.search(_NOT_BYTEWISE, pattern.text):
+        raise UnsupportedError(construct)
+    if pattern.text is not None or pattern.untyped or not call.w.duckdb:
+        return pattern
+    w = call.w
+    return pattern.at(w.let([pattern.sql], lambda p: w.refuse(w.matches(p, _NOT_BYTEWISE), construct, p)))
+
+
 def _also_for_bytes(rule: Scalar) -> Scalar:
     def extended(call: Call) -> Value:
         kinds = {value.kind for value in call.arguments}
@@ -24,6 +40,8 @@ def _also_for_bytes(rule: Scalar) -> Scalar:
         if "STRING" in kinds or (call.name in _NO_DEFAULT and len(call.nodes) == 1):
             raise call.mismatch(*call.arguments)
         call.arguments = [as_text(call.w, v) if v.kind == "BYTES" else v for v in call.arguments]
+        if call.name.startswith("REGEXP_") and call.arguments[1:]:
+            call.arguments[1] = _checked_pattern(call, call.arguments[1])
         return as_bytes(call.w, rule(call))
 
     return extended

@@ -43,7 +43,9 @@ def _moment(call: Call, index: int, own: Type, *, zoned: bool = False) -> Value:
     value = call.value(index)
     if zoned:
         return coerce(call.cx.w, value, TIMESTAMP, f"{call.name} with a time zone")
-    if value.kind not in MOMENTS or (value.kind, own) == ("DATE", DATETIME) or TIME in (own, value.type):
+    if value.kind == "DATE" and own in (DATETIME, TIMESTAMP):
+        return cast(call.cx.w, value, DATETIME)
+    if value.kind not in MOMENTS or TIME in (own, value.type):
         return coerce(call.cx.w, value, own, call.name)
     return value
 
@@ -150,7 +152,9 @@ def _diff(call: Call) -> Value:
     """Counts the boundaries between two moments, but whole units between two TIMESTAMPs."""
     w, own, values = call.w, Type(call.name.removesuffix("_DIFF")), [call.value(0), call.value(1)]
     type_ = supertype(values, call.name)
-    if type_.kind not in MOMENTS or (type_.naive and own == TIMESTAMP) or (type_, own) == (DATE, DATETIME):
+    if type_ == DATE and own in (DATETIME, TIMESTAMP):
+        type_ = DATETIME
+    elif type_.kind not in MOMENTS or (type_.naive and own == TIMESTAMP):
         type_ = own
     a, b = (clock.to_civil(w, coerce(call.cx.w, value, type_, call.name)) for value in values)
     unit = _unit(call.nodes[2], type_, call.name)

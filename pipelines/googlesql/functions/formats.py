@@ -48,6 +48,8 @@ def _format(call: Call) -> Value:
 
     pieces = []
     for s in found:
+        if s["kind"] == "%" and s[0] != "%%":
+            raise InvalidError(f"Invalid FORMAT string: '{pattern}'.")
         if s["kind"] in (None, "%"):
             pieces.append(text(s["kind"] or s[0]))
             continue
@@ -179,6 +181,7 @@ def _shown(w: Writer, value: Value, kind: str) -> str:
             digits = f"regexp_replace({to_text(w, own)}, '^(-?[0-9]+)$', '\\1.0')"
             if value.kind == "NUMERIC":
                 return to_text(w, own) if kind == "t" else f"""'NUMERIC "' || {to_text(w, own)} || '"'"""
+            digits = f"CASE WHEN CAST({sql} AS VARCHAR) IN ('-0', '-0.0') THEN '-0.0' ELSE {digits} END"
             cast = f"""'CAST("' || {to_text(w, own)} || '" AS FLOAT64)'"""
             return digits if kind == "t" else f"CASE WHEN abs({sql}) < 'inf' THEN {digits} ELSE {cast} END"
         if value.kind == "BYTES":

@@ -52,7 +52,10 @@ define(
 )
 
 define("SQRT", "FLOAT64 -> FLOAT64", "sqrt($0)", fails={"$0 < 0": "the argument is negative"})
-define("CBRT", "FLOAT64 -> FLOAT64", "cbrt($0)")
+_ROOT = "round(cbrt($0))"  # the engines' root of a whole cube can be off by a bit
+define(
+    "CBRT", "FLOAT64 -> FLOAT64", f"CASE WHEN {_ROOT} * {_ROOT} * {_ROOT} = $0 THEN {_ROOT} ELSE cbrt($0) END"
+)
 define("EXP", "FLOAT64 -> FLOAT64", "exp($0)", fails={f"$0 > 709.782712893384 AND {_FINITE}": "overflow"})
 _NOT_POSITIVE = {f"$0 <= 0 AND {_FINITE}": "the argument is not positive"}
 for _names, _function in (("LN LOG", "ln"), ("LOG10", "log10")):

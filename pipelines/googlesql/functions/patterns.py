@@ -116,6 +116,7 @@ def _extract(call: Call) -> Value:
         return Value(w.let([source, pattern], first) if known is None else first(source, pattern), STRING)
 
     def matches(subject: str, regex: str) -> str:
+        """A group that took no part in its match is '' among all matches, and NULL by itself."""
         if not w.duckdb:
             rows = f"regexp_matches({subject}, {regex}, 'g') WITH ORDINALITY AS matches(found, place)"
             found = (
@@ -126,7 +127,7 @@ def _extract(call: Call) -> Value:
         whole = f"regexp_extract_all({subject}, {regex})"
         extra = f"{whole}[-1] = '' AND len({whole}) > 1"
         groups = f"regexp_extract_all({subject}, {regex}, {group(regex)})"
-        found = f"list_transform({groups}, lambda m: coalesce(m, ''))"
+        found = f"list_transform({groups}, lambda m: coalesce(m, ''))" if every else groups
         return f"{found}[:CASE WHEN {extra} THEN -2 ELSE -1 END]"
 
     if every:

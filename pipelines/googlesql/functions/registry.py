@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 from sqlglot import exp
@@ -30,7 +30,12 @@ class Call:
 
     @cached_property
     def arguments(self) -> list[Value]:
-        return [translate(self.cx, node) for node in self.nodes]
+        return [self._argument(index) for index in range(len(self.nodes))]
+
+    @cached_property
+    def _argument(self) -> Callable[[int], Value]:
+        """Translates each argument once, or nested calls would take exponential time."""
+        return cache(lambda index: translate(self.cx, self.nodes[index]))
 
     def takes(self, least: int, most: int | None = None) -> None:
         """Checks the number of arguments."""
@@ -40,9 +45,7 @@ class Call:
             raise UnsupportedError(f"{self.name} with {len(self.nodes)} arguments")
 
     def value(self, index: int, type_: Type | None = None) -> Value:
-        value = (
-            self.arguments[index] if "arguments" in self.__dict__ else translate(self.cx, self.nodes[index])
-        )
+        value = self.arguments[index] if "arguments" in self.__dict__ else self._argument(index)
         if type_ and value.kind == "BYTES" and (type_.kind == "STRING" or self.name.startswith("BIT_")):
             raise UnsupportedError(f"{self.name} of BYTES")
         return coerce(self.cx.w, value, type_, f"Argument {index + 1} of {self.name}") if type_ else value

@@ -167,9 +167,9 @@ define(
 )
 define("TO_BASE64", "BYTES -> STRING", "base64($0)", "replace(encode($0, 'base64'), chr(10), '')")
 _BARE = "regexp_replace($0, '[=\\s]', '', 'g')"
-_PADDED = f"rpad(translate({_BARE}, '-_', '+/'), CAST(ceil(length({_BARE}) / 4.0) * 4 AS INTEGER), '=')"
-_SYMBOL = "[A-Za-z0-9+/_-]"
-_BASE64 = f"^[ \\n]*({_SYMBOL}{{4}}\\s*)*({_SYMBOL}{{2}}(==)?|{_SYMBOL}{{3}}=?)?$"
+_PADDED = f"rpad({_BARE}, CAST(ceil(length({_BARE}) / 4.0) * 4 AS INTEGER), '=')"
+_SYMBOL = "(\\s*[A-Za-z0-9+/])"
+_BASE64 = f"^({_SYMBOL}{{4}})*({_SYMBOL}{{2}}(\\s*=\\s*=)?|{_SYMBOL}{{3}}\\s*=?)?\\s*$"
 define(
     "FROM_BASE64",
     "STRING -> BYTES",

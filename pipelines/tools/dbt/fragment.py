@@ -98,6 +98,8 @@ class ManifestReader:
             for unique_id, props in self._resources.items()
             if props["resource_type"] in _ASSET_TYPES and not is_ephemeral(props)
         }
+        if settings.dialect.stand_in:
+            self._refuse_names_that_differ_in_case()
         self._match_sources_to_models()
         self._built = {key for id_, key in self.keys.items() if not id_.startswith("source.")}
         self._hook_targets = HookTargets(self._resources, self.keys, self._hasher)
@@ -122,6 +124,16 @@ class ManifestReader:
             },
         )
         self.environment_variables = self._hasher.environment_variables
+
+    def _refuse_names_that_differ_in_case(self) -> None:
+        """For a translated project: production has a table for each such name, and this engine only one."""
+        spellings: dict[str, str] = {}
+        for id_, key in self.keys.items():
+            if (other := spellings.setdefault(key.lower(), key)) != key:
+                raise UsageError(
+                    f"{self._file(self._resources[id_])}: {key} and {other} differ only in case. "
+                    "They are two tables in production, but one here. Use one spelling, or rename one."
+                )
 
     def _match_sources_to_models(self) -> None:
         """A source that spells a model's table in another letter case gets the model's key."""

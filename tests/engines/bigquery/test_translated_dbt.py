@@ -200,17 +200,34 @@ def test_incrementals_and_snapshots_leave_the_rows_that_bigquery_would(project):
 
 def test_a_microbatch_model_replaces_each_batchs_partition(project):
     today = datetime.datetime.now(datetime.UTC).date()
-    config = (
-        f"materialized='incremental', incremental_strategy='microbatch',"
-        f"begin='{today - datetime.timedelta(1)}',"
-        "event_time='day', batch_size='day', partition_by={'field': 'day', 'granularity': 'day'}"
-    )
-    models = {"timed": f"{{{{ config(event_time='day') }}}} select * from {ORDERS}"}
-    shop(project, models | {"batched": f"{{{{ config({config}) }}}} select * from {{{{ ref('timed') }}}}"})
-    for letter in "ab":
-        load_orders(project, f"(1, '{today}', '{letter}'), (2, '2000-01-01', 'early')")
+    first, second, third = (today - datetime.timedelta(days) for days in (3, 1, 0))
+
+    def batched(column, type_, more=""):
+        return (
+            f"{{{{ config(materialized='incremental', incremental_strategy='microbatch', begin='{first}', "
+            f"event_time='{column}', batch_size='day', partition_by={{'field': '{column}', "
+            f"'data_type': '{type_}', 'granularity': 'day' {more}}}) }}}} "
+            f"select * from {{{{ ref('{column}s') }}}}"
+        )
+
+    models = {
+        "days": f"{{{{ config(event_time='day') }}}} select * from {ORDERS}",
+        "moments": "{{ config(event_time='moment', materialized='view') }}"
+        f"select v, timestamp(datetime(day, time '23:30:00')) as moment from {ORDERS}",
+        "by_day": batched("day", "date"),
+        "by_moment": batched("moment", "timestamp"),
+        "by_copy": batched("moment", "timestamp", ", 'copy_partitions': true"),
+    }
+    shop(project, models)
+    # The second build takes yesterday and today. An empty batch replaces no partition, as on BigQuery.
+    for rows, expected in {
+        f"(1, '{first}', 'a'), (2, '{second}', 'b'), (3, '{third}', 'c'), (4, '2000-01-01', 'early')": "abc",
+        f"(1, '{first}', 'A'), (5, '{second}', 'x'), (6, '{second}', 'y')": "acxy",
+    }.items():
+        load_orders(project, rows)
         succeeds(project.build())
-        assert values(project, "mart.batched") == [letter]
+        found = ["".join(values(project, f"mart.{name}")) for name in ("by_day", "by_moment", "by_copy")]
+        assert found == [expected] * 3
 
 
 def test_failures_name_their_cause_and_leave_the_old_rows(project):
@@ -334,6 +351,42 @@ def test_which_projects_are_translated(project, key, production, files, outcome)
     dialect = dialect_of(load_config(shop(project, {}, files, config=config).root), "shop")
     found = [name for name in ("stand_in", "warning", "refusal") if getattr(dialect, name)]
     assert found == [outcome] * bool(outcome)
+
+
+@pytest.mark.parametrize(
+    ("overlays", "env", "is_translated"),
+    [
+        ({"live": "bigquery"}, None, True),
+        ({"dev": "duckdb", "ci": "postgres", "production": "bigquery"}, "dev", True),
+        ({"prod": "duckdb", "trial": "bigquery"}, None, False),
+    ],
+)
+def test_with_no_prod_overlay_another_gives_the_dialect(project, overlays, env, is_translated):
+    config = LOCAL + "".join(f'[env.{name}.engines.wh]\ntype = "{each}"\n' for name, each in overlays.items())
+    dialect = dialect_of(load_config(shop(project, {}, config=config).root, env=env), "shop")
+    assert (bool(dialect.stand_in), dialect.warning) == (is_translated, "")
+
+
+def test_names_that_differ_only_in_case_are_not_taken_for_one_table(project):
+    models = {
+        "reads": "select v from acme.raw.Orders",
+        "asks": "select {{ adapter.get_relation('acme', 'raw', 'ORDERS') is none }} as v",
+        "Mixed": "{{ config(materialized='incremental') }} select 1 as v",
+        "Reader": "select v from {{ ref('Mixed') }}",
+    }
+    load_orders(shop(project, models), "(1, NULL, 'a')")
+    succeeds(project.build("wh/mart/Mixed"))
+    assert ["differs only in case" in why for why in project.build().failed.values()] == [True, True]
+    assert values(project, "mart.Reader") == [1, 1]
+    twins = SOURCES + "  - {name: other, schema: Raw, database: acme, tables: [{name: orders}]}"
+    with pytest.raises(UsageError, match=r"sources.yml: wh/.aw/orders and wh/.aw/orders differ only in case"):
+        project.write({"shop/models/sources.yml": twins}).build()
+
+
+def test_each_run_of_another_dialect_says_that_it_is_not_translated(project):
+    shop(project, {"one": "select 1 as v"}, config=LOCAL + '[env.live.engines.wh]\ntype = "postgres"')
+    done = project.cli("build")
+    assert "postgres's SQL, which is not translated" in done.stdout + done.stderr
 
 
 def test_another_dialect_is_refused_and_a_misspelt_one_is_named(project):

@@ -22,6 +22,7 @@ from pipelines.core.errors import PipelinesError
 from pipelines.core.graph import Relation
 from pipelines.engines.bigquery.translated import tables
 from pipelines.engines.bigquery.translated.warehouse import Warehouse
+from pipelines.googlesql.catalog import check_spelling
 from pipelines.googlesql.errors import unsupported
 from pipelines.googlesql.types import Type
 from pipelines.tools.dbt.internals.guarding import as_dbt_error
@@ -51,7 +52,7 @@ def _field(name: str, type_: Type) -> SchemaField:
     one = type_.element if type_.kind == "ARRAY" else type_
     fields = [_field(*member) for member in zip(one.names, one.members, strict=True)]
     mode = "NULLABLE" if one is type_ else "REPEATED"
-    return SchemaField(name, one.native or _API_TYPES.get(one.kind, one.kind), mode, fields=fields)
+    return SchemaField(name, _API_TYPES.get(one.kind) or str(one), mode, fields=fields)
 
 
 def _columns(types: Mapping[str, Type]) -> list[Any]:
@@ -129,6 +130,8 @@ class _Adapter(UncachedRelations):
     def get_relation(self, database: str, schema: str, identifier: str) -> Any:
         table = self.warehouse.locate(Relation(str(schema), str(identifier), database))
         kind = self.warehouse.engine.kind(table)
+        if kind:
+            check_spelling(self.warehouse.engine, table)
         return self._listed(database, schema, identifier, kind) if kind else None
 
     @as_dbt_error()

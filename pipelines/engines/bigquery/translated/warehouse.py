@@ -63,7 +63,7 @@ class Warehouse:
         self.engine = engine
         self._config = config
         self._context = context
-        self._translator = Translator(engine.capabilities.dialect)
+        self._translator = Translator(engine.capabilities.dialect, exact_reads=True)
 
     def locate(self, written: Relation) -> Relation:
         """The engine's name for a table. dbt has given it the branch's dataset already."""
