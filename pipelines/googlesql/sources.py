@@ -17,7 +17,7 @@ from pipelines.googlesql.stored import conformed, read_column
 from pipelines.googlesql.structs import fields_of
 from pipelines.googlesql.syntax import describe, only
 from pipelines.googlesql.types import INT64, STRING, Value
-from pipelines.googlesql.writer import FRESH_NAME, quote, text
+from pipelines.googlesql.writer import FRESH_NAME, MESSAGE_START, quote, text
 
 
 def translate_from(cx: Context, first: exp.Expr | None) -> Rows:
@@ -174,6 +174,8 @@ def _unnest(cx: Context, array: Value, alias: str, offset: str | None) -> Rows:
     w = cx.w
     element = Value(w.fresh(alias), INT64 if array.untyped else array.type.element)
     position, items = w.fresh(), "CAST(NULL AS BIGINT[])" if array.untyped else array.sql
+    if not w.duckdb and MESSAGE_START in items:  # or the planner raises our error while it estimates the rows
+        items = f"(SELECT {items})"
     sql = f"unnest({items}) WITH ORDINALITY AS {w.fresh()}({element.sql}, {position})"
     rows = _rows(cx, sql, alias, [element], value_table=True)
     if offset:

@@ -18,6 +18,7 @@ TABLES = """WITH RECURSIVE
   counted AS (SELECT 1 AS n UNION ALL SELECT n + 1 FROM counted WHERE n < 3)
 """
 ROWS = {
+    "SELECT SUM(n), SUM(x) FROM u, UNNEST(GENERATE_ARRAY(1, id)) n, UNNEST([4 / id]) x": [(11, 8.0)],
     ", early AS (SELECT n FROM late), late AS (SELECT 7 AS n) SELECT n FROM early": [(7,)],
     "SELECT (SELECT MAX(id) FROM u), COUNT(*) FROM t WHERE FALSE GROUP BY ALL": [(4, 0)],
     "SELECT (SELECT COUNT(*) FROM e.params), COUNT(*) FROM events e GROUP BY ALL ORDER BY 1": [
