@@ -185,6 +185,12 @@ class Engine(ABC, Generic[Settings]):
             return Footprint(frozenset([(self.settings.type, self.settings.default_database)]))
         return Footprint(frozenset([self] * (self.settings.threads == 1)))
 
+    def keep_warm(self, *, only_watches: bool) -> None:
+        """Says that a lasting process uses it often, so memory is well spent on connecting quickly.
+
+        If it `only_watches`, it is given queries and our own statements, and no project's.
+        """
+
     def hold(self) -> AbstractContextManager[object]:
         """Announces a series of sessions, so an engine that is slow to open can stay open between them."""
         return nullcontext()

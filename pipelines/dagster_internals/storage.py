@@ -6,6 +6,7 @@ checkpoint. The files and their schemas are Dagster's own.
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from copy import copy
 from functools import cache, cached_property
 from typing import Any
 
@@ -41,12 +42,18 @@ def _connect(storage: Any) -> Iterator[sqlalchemy.Connection]:
         yield connection
 
 
+@cache
+def _opened(storage: Any, inst_data: Any, base_dir: str) -> Any:
+    """Dagster opens its instance anew for each tick, and would load all its migrations each time."""
+    return storage.from_local(base_dir, inst_data=inst_data)
+
+
 class _Pooled:
     connect = _connect
 
     @classmethod
-    def from_config_value(cls, inst_data: Any, config_value: Any) -> Any:
-        return cls.from_local(inst_data=inst_data, **config_value)  # type: ignore[attr-defined]
+    def from_config_value(cls: Any, inst_data: Any, config_value: Any) -> Any:
+        return copy(_opened(cls, inst_data, config_value["base_dir"]))  # each instance must have its own
 
 
 class RunStorage(_Pooled, SqliteRunStorage):
@@ -65,6 +72,13 @@ class EventLogStorage(ConsolidatedSqliteEventLogStorage):
     @cached_property
     def supports_asset_checks(self) -> bool:  # Dagster would look for the table at every check event
         return super().supports_asset_checks
+
+    def _has_asset_key_col_on_connection(self, conn: sqlalchemy.Connection, column_name: str) -> bool:
+        """Dagster would read the table's definition at every asset event."""
+        known = vars(self).setdefault("_known_columns", set())
+        if column_name not in known and super()._has_asset_key_col_on_connection(conn, column_name):
+            known.add(column_name)
+        return column_name in known
 
     def delete_events(self, run_id: str) -> None:
         super().delete_events(run_id)

@@ -54,6 +54,8 @@ class StreamTrigger(threading.Thread):
                 continue
             if watch is None or watch.workspace is not workspace:
                 watch = StreamWatch(workspace, self._key)
+                for engine in watch.engines:
+                    workspace.engine(engine).keep_warm(only_watches=True)
             self._lookout.add(watch, partial(self._is_current, workspace), self._woken)
             started = time.monotonic()
             try:

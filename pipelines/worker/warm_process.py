@@ -35,6 +35,7 @@ from pipelines.sensors.run_requests import AUTOMATIC_TAG, REASON_TAG, run_config
 from pipelines.workspace import LiveWorkspace, Workspace
 
 _JOBS_KEPT = 32
+_OBJECTS_PER_COLLECTION = 100_000  # more than a small run makes, so its garbage waits for its end
 _IDLE_SECONDS = 5  # after these, it gives its connections back
 
 
@@ -83,6 +84,7 @@ def serve(pipe: Connection, config_file: Path, env: str | None) -> None:
                 live.loaded.close()
             outcome = runner.run(pipe.recv())
             pipe.send(replace(outcome, replace_process=has_abandoned_work()))
+            gc.collect(1)
 
 
 class _Runner:
@@ -101,6 +103,7 @@ class _Runner:
                 group.builder(run)
         gc.collect()
         gc.freeze()  # or each full collection would walk every library and manifest
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
 
     def run(self, task: Task) -> Outcome:
         started, trigger = time.time(), task.trigger
@@ -146,6 +149,8 @@ class _Runner:
         else:
             return Outcome("It was deleted before it started.")
         self._result = result = RunReport(workspace.graph)
+        for engine in {step.engine for step in steps} & workspace.config.engines.keys():
+            workspace.engine(engine).keep_warm(only_watches=False)
         # Upkeep waits until the run's events are stored, so readers get to the new data first.
         with workspace.deferred_maintenance(workspace.config.engines):
             failure = execute_run(self._instance, job, run, partial(result.read, job))

@@ -28,7 +28,10 @@ class AttachedWrites:
 
     def takes(self, statement: str, tokens: Sequence[Token], guard: Guard | None) -> bool:
         """Whether the statement has been dealt with, and must stay out of the build's transaction."""
-        verb, target = tokens[0].word, target_of(list(tokens[:12]), "duckdb")
+        verb, start = tokens[0].word, list(tokens[:12])
+        names_another = any(t.is_name and t.parts[1:] and t.parts[0].lower() != self._database for t in start)
+        # Parsing is slow, and only these statements' targets matter.
+        target = target_of(start, "duckdb") if names_another or verb in ("CREATE", "INSERT") else None
         parts = [part.lower() for part in target.parts] if target else []
         if verb == "ATTACH" and (path := next((token for token in tokens if token.kind == "string"), None)):
             self._attaches.append(f"ATTACH IF NOT EXISTS {statement[path.start :]}")

@@ -49,6 +49,7 @@ class DuckDBEngine(Engine[DuckDBSettings]):
         self._cursors: dict[int, duckdb.DuckDBPyConnection] = {}
         self._in_transaction: set[int] = set()
         self._user = object()
+        self._may_alter = True
         self._at_start = threading.local()
 
     @property
@@ -70,7 +71,7 @@ class DuckDBEngine(Engine[DuckDBSettings]):
                 yield self._cursors[thread]
                 return
             with (
-                self._file.use(self.settings.lock_timeout, self._user) as database,
+                self._file.use(self.settings.lock_timeout, self._user, may_alter=self._may_alter) as database,
                 database.cursor() as cursor,
             ):
                 self._cursors[thread] = cursor
@@ -134,6 +135,10 @@ class DuckDBEngine(Engine[DuckDBSettings]):
         # Another engine may use an attached database too, and a plugin changes the working directory.
         reaches_out = bool(self.settings.attach or self.settings.plugins)
         return super().footprint() | Footprint(frozenset([PROCESS] * reaches_out))
+
+    def keep_warm(self, *, only_watches: bool) -> None:
+        self._file.keeps_spare = True
+        self._may_alter = not only_watches or bool(self.settings.settings or self.settings.plugins)
 
     def hold(self) -> AbstractContextManager[object]:
         return self._file.hold()

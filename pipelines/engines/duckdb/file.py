@@ -17,7 +17,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ from pipelines.core.cancellation import is_cancelled
 from pipelines.core.errors import Cancelled, UnreachableError
 from pipelines.engines.duckdb.claims import FileClaims
 from pipelines.engines.duckdb.lasting_lock import lasting_lock
+from pipelines.engines.duckdb.spare import SpareInstance
 
 _HEADER_BYTES = 3 * 4096
 _RETRY_SECONDS = 0.002
@@ -64,6 +65,9 @@ class SharedFile:
         self.locks_dir = path.with_name(f"{path.name}.locks")
         self.address = f"duckdb:{path}"  # while the file is open, `duckdb.connect(address)` joins it
         self.openings = 0
+        self.keeps_spare = False  # whether an instance is kept for the next opening
+        self._spare = SpareInstance(self.address)
+        self._is_unaltered = False  # nothing in this opening could have changed the instance's settings
         self._last_user: object = None
         self.outside_writes = 0  # goes up when another process has written, or the user changes
         self._turnstile = FileLock(self.locks_dir / "turnstile", thread_local=False)
@@ -72,7 +76,7 @@ class SharedFile:
         self._descriptor: int | None = None
         self._lock = ExitStack()
         self._set_up: set[object] = set()  # the names given to `set_up` since the file was opened
-        self._opened_at = 0.0
+        self._opened_at = self._closed_at = 0.0
         self._hold_seconds = _HOLD_SECONDS
         self._last_seen = b"", 0  # the header and the write-ahead log's size, when last opened or closed
         self._needs_checkpoint = False
@@ -80,14 +84,20 @@ class SharedFile:
         self._users = self._holders = self._deferrals = 0
 
     @contextmanager
-    def use(self, timeout: float, user: object = None) -> Iterator[duckdb.DuckDBPyConnection]:
-        """`user` tells apart the engines and resources of this process."""
+    def use(
+        self, timeout: float, user: object = None, *, may_alter: bool = True
+    ) -> Iterator[duckdb.DuckDBPyConnection]:
+        """`user` tells apart the engines and resources of this process.
+
+        `may_alter` says that it may set, load or attach something, which the next opening must not find.
+        """
         with self._mutex:
             if self._database and not self._users and time.monotonic() - self._opened_at > self._hold_seconds:
                 self._close()
                 time.sleep(_GAP_SECONDS)
             database = self._database = self._database or self._open(timeout)
             self._users += 1
+            self._is_unaltered &= not may_alter
             self._note_user(user)
         try:
             yield database
@@ -132,7 +142,9 @@ class SharedFile:
             with self._mutex:
                 self._deferrals -= 1
             if self._needs_checkpoint and not self._deferrals:
-                with suppress(UnreachableError), self.use(timeout):
+                if self.keeps_spare:  # in a lasting process, waiting readers get to the new data first
+                    time.sleep(max(0, self._closed_at + _GAP_SECONDS - time.monotonic()))
+                with suppress(UnreachableError), self.use(timeout, may_alter=False):
                     pass
 
     def close_if_idle(self) -> None:
@@ -149,7 +161,10 @@ class SharedFile:
         database, self._database = self._database, None
         if database is None:
             return
-        with self._lock, database:
+        # Even an instance that is not kept is detached first, as ending it would keep the file locked.
+        detaches = self.keeps_spare and not self._set_up and self.address == f"duckdb:{self.path}"
+        with self._lock, ExitStack() as closing:
+            closing.callback(self._spare.keep if detaches else duckdb.DuckDBPyConnection.close, database)
             header, log_size = self._header(), self._log_size()
             self._needs_checkpoint |= (header, log_size) != self._last_seen
             # A new header means that DuckDB has checkpointed by itself, which leaves no marker.
@@ -157,6 +172,11 @@ class SharedFile:
                 self._needs_checkpoint = False
                 _checkpoint(database)
             self._last_seen = self._header(), self._log_size()
+        self._closed_at = time.monotonic()
+        if self._is_unaltered:
+            self._spare.bind_catalog()
+        else:
+            self._spare.drop()
 
     def _open(self, timeout: float) -> duckdb.DuckDBPyConnection:
         deadline, warn_at = time.monotonic() + timeout, time.monotonic() + _SILENT_WAIT_SECONDS
@@ -209,7 +229,7 @@ class SharedFile:
         if not self._is_free():
             return None
         try:
-            database = self.connect()
+            database = self._spare.take() or self._connect()
         except duckdb.Error as error:
             if "Could not set lock" in str(error) or not self._is_free():
                 return None
@@ -219,15 +239,29 @@ class SharedFile:
             raise
         if (descriptor := self._file_descriptor()) is not None:
             self._lock.enter_context(lasting_lock(descriptor))
-        database.execute("PRAGMA disable_checkpoint_on_shutdown")
+        # DuckDB may take a spawned process for an interactive one, and print a progress bar.
+        database.execute("PRAGMA disable_checkpoint_on_shutdown; SET enable_progress_bar = false")
+        self._is_unaltered = True
         found = self._header(), self._log_size()
         self.openings += 1
         self.outside_writes += found != self._last_seen
         self._last_seen = found
         return database
 
-    def connect(self, *options: Any, **named: Any) -> duckdb.DuckDBPyConnection:
+    def join(self, address: str, *options: Any, **named: Any) -> duckdb.DuckDBPyConnection:
         """Joins the database if this process has it open, and otherwise opens it without waiting."""
+        with self._mutex if self.keeps_spare else nullcontext():
+            self.drop_spare()
+            self._is_unaltered = False
+            if address.startswith("duckdb:"):
+                return _duckdb_connect(address, *options, **named)
+            self.outside_writes += 1
+            return self._connect(*options, **named)
+
+    def drop_spare(self) -> None:
+        self._spare.drop()
+
+    def _connect(self, *options: Any, **named: Any) -> duckdb.DuckDBPyConnection:
         address = f"duckdb:{self.path}"
         try:
             database = _duckdb_connect(address, *options, **named)
@@ -269,7 +303,10 @@ class SharedFile:
                 os.dup2(nothing.fileno(), self._descriptor, inheritable=False)
 
     def _log_size(self) -> int:
-        return self.log_path.stat().st_size if self.log_path.exists() else 0
+        try:
+            return self.log_path.stat().st_size
+        except FileNotFoundError:  # another process may remove it at any moment
+            return 0
 
 
 def _checkpoint(database: duckdb.DuckDBPyConnection) -> None:
@@ -297,15 +334,21 @@ def _disown_files() -> None:
         _files.popitem()[1].disown()
 
 
-os.register_at_fork(after_in_child=_disown_files)
+def _drop_spares() -> None:
+    """A forked child would be given the instance, without its file or its threads."""
+    for file in list(_files.values()):
+        file.drop_spare()
+
+
+os.register_at_fork(before=_drop_spares, after_in_child=_disown_files)
 
 
 @functools.wraps(_duckdb_connect)
 def _connect_or_join(database: Any = ":memory:", *options: Any, **named: Any) -> duckdb.DuckDBPyConnection:
-    is_path = isinstance(database, str | os.PathLike)
-    if file := is_path and _files.get(Path(os.path.realpath(os.path.expanduser(database)))):
-        file.outside_writes += 1
-        return file.connect(*options, **named)
+    if isinstance(database, str | os.PathLike):
+        address = os.fsdecode(database)
+        if file := _files.get(Path(os.path.realpath(os.path.expanduser(address.removeprefix("duckdb:"))))):
+            return file.join(address, *options, **named)
     return _duckdb_connect(database, *options, **named)
 
 

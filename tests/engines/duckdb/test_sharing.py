@@ -6,6 +6,7 @@ import duckdb
 import pytest
 
 from pipelines.core.errors import UnreachableError
+from pipelines.engines.duckdb import file
 from tests.support.checked import Mart
 from tests.support.samples import DUCKDB
 
@@ -181,3 +182,39 @@ def model(dbt, session):
     mart = Mart(project, {"type": "duckdb", "path": str(path)}).dbt({"models/total.py": model})
     mart.syncs()
     assert mart.ids("total") == [30]
+
+
+def write_outside(path, sql):
+    script = "import duckdb, sys; duckdb.connect(sys.argv[1]).execute(sys.argv[2])"
+    subprocess.run([sys.executable, "-c", script, f"duckdb:{path}", sql], check=True)
+
+
+def test_a_watcher_keeps_its_instance_and_not_the_file(project, monkeypatch):
+    path = project.write({"pipelines.toml": DUCKDB + 'path = "it\'s.duckdb"'}).root / "it's.duckdb"
+    engine = project.workspace.engine("db")
+    engine.keep_warm(only_watches=True)
+    engine.execute("create table t as select 1 as x")
+    with monkeypatch.context() as patch:
+        patch.setattr(file, "_duckdb_connect", None)  # so that no new instance can start
+        write_outside(path, "insert into t values (2)")
+        assert engine.query("select sum(x) as n from t") == [{"n": 3}]
+        shutil.copy(path, backup := path.with_name("backup"))
+        engine.execute("insert into t values (4)")
+    backup.replace(path)
+    assert engine.query("select sum(x) as n from t") == [{"n": 3}]
+    for address in (path, f"duckdb:{path}"):
+        with duckdb.connect(address) as own:
+            assert engine.query("select count(*) as n from t") == [{"n": 2}]
+            assert own.execute("select sum(x) from t").fetchall() == [(3,)]
+        engine.query("from t")
+
+
+def test_a_warm_run_finds_nothing_that_the_last_one_set(project):
+    engine = project.write({"pipelines.toml": DUCKDB}).workspace.engine("db")
+    engine.keep_warm(only_watches=False)
+    for statement in ("set global default_order = 'desc'", "attach ':memory:' as extra"):
+        for _ in range(2):
+            with engine.deferred_maintenance(), engine.hold():
+                engine.execute("create or replace table t as from range(2)")
+                assert engine.query("from t order by 1 limit 1") == [{"range": 0}]
+                engine.execute(statement)

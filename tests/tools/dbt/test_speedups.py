@@ -2,7 +2,7 @@
 
 import datetime
 
-from dbt.clients.jinja import MacroGenerator
+from dbt.clients.jinja import MacroGenerator, get_rendered
 from dbt.context.providers import generate_runtime_model_context
 from dbt.contracts.graph.model_config import ModelConfig
 from dbt.contracts.graph.unparsed import UnparsedModelUpdate
@@ -42,6 +42,8 @@ def described(value):
         return value.macro.unique_id, value.node.unique_id
     if isinstance(value, dict) and any(isinstance(each, MacroGenerator) for each in value.values()):
         return {name: described(each) for name, each in value.items() if name != "context"}
+    if isinstance(value, dict) and "env_var" in value:  # `builtins`
+        return {name: type(each).__name__ for name, each in value.items()}
     return type(value).__name__
 
 
@@ -63,11 +65,28 @@ def test_a_context_has_the_macros_that_dbt_would_give_it(tmp_path):
                 for n in nodes
             ]
 
-    patched = contexts()
+    def rendered():
+        names = [
+            "this",
+            "target",
+            "flags.FULL_REFRESH",
+            "invocation_args_dict",
+            "modules.re",
+            "exceptions|list",
+        ]
+        template = "".join(f"{{{{ {name} }}}} {{{{ builtins.{name} }}}}" for name in names)
+        with invocation.active():
+            node = runner.nodes["model.p.ours"]
+            return get_rendered(
+                template, generate_runtime_model_context(node, invocation.config, runner.manifest)
+            )
+
+    patched, text = contexts(), rendered()
     for targets in speedups().values():
         for target in targets:
             del invocation._globals[target]
     assert len(patched[0]) > 400 and patched == contexts()
+    assert '"main"."ours"' in text and text == rendered()
 
 
 def test_events_and_query_results_are_as_dbt_makes_them():

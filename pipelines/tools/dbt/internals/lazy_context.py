@@ -1,4 +1,4 @@
-"""Jinja contexts whose macros are set up when they are first read.
+"""Jinja contexts whose macros and costly members are set up when they are first read.
 
 dbt makes several contexts for each node, and would wrap every macro of every package for each of them.
 """
@@ -7,17 +7,31 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from dbt.clients.jinja import MacroGenerator
-from dbt.context.configured import ConfiguredContext
 from dbt.context.macros import MacroNamespace
 from dbt.context.manifest import ManifestContext
 from dbt.contracts.graph.nodes import Macro
 from dbt_common.clients import jinja
 
 _stock_to_dict = ManifestContext.to_dict
+# The properties of a context that are slow to make, and that come out the same whenever they are made.
+_LATE = frozenset(["exceptions", "flags", "invocation_args_dict", "modules", "target", "this", "var"])
+
+
+class _Late:
+    """A property of a context that nothing has read yet."""
+
+    def __init__(self, member: property, context: ManifestContext) -> None:
+        self._member = member
+        self._context = context
+        self._made: list[Any] = []
+
+    def value(self) -> Any:
+        self._made = self._made or [self._member.__get__(self._context)]
+        return self._made[0]
 
 
 class _Scope(dict[str, Any]):
-    """A dict that replaces a `Macro` with its callable when it is read."""
+    """A dict that replaces a `Macro` with its callable, and a `_Late` with its value, when it is read."""
 
     _bind: Callable[[Macro], MacroGenerator]
 
@@ -25,6 +39,8 @@ class _Scope(dict[str, Any]):
         value = super().__getitem__(name)
         if type(value) is Macro:
             value = self[name] = self._bind(value)
+        elif type(value) is _Late:
+            value = self[name] = value.value()
         return value
 
     def __iter__(self) -> Iterator[str]:  # without this, `dict(scope)` and `**scope` skip `__getitem__`
@@ -73,7 +89,14 @@ def _build_namespace(self: ManifestContext) -> MacroNamespace:
 def _to_dict(self: ManifestContext) -> dict[str, Any]:
     if not (isinstance(self.namespace, _Namespace)):
         return _stock_to_dict(self)
-    context = ConfiguredContext.to_dict(self)
+    context: Any = self._ctx
+    context["context"] = context
+    members = {
+        name: _Late(member, self) if name in _LATE and type(member) is property else member.__get__(self)
+        for name, member in self._context_members_.items()
+    }
+    context["builtins"] = _scope(context._bind, members)
+    context.update(members)
     for scope in reversed(list(self.namespace._search_order())):
         context.update(dict.items(scope))  # type: ignore[misc]
     return context

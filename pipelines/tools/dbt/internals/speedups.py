@@ -35,7 +35,7 @@ _stock_get, _stock_set = BaseEvent.__getattr__, BaseEvent.__setattr__
 def speedups() -> dict[str, dict[tuple[Any, str], Any]]:
     """The globals that each replaces."""
     return {
-        "Macros are set up when they are read": lazy_context.PATCHES,
+        "A context's macros and members are set up when they are read": lazy_context.PATCHES,
         "A template is compiled once": {(jinja.MacroFuzzEnvironment, "compile"): _compile_once},
         "A log event is encoded when it is read": {
             (BaseEvent, "__init__"): _init_event,
