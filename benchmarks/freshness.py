@@ -1,6 +1,6 @@
 """From an inserted event to a queryable mart, beside the best stock set-up. Prints a Markdown table.
 
-python -m benchmarks.freshness [latency] [large] [endurance]
+python -m benchmarks.freshness [latency] [endurance] [large]
 """
 
 import argparse
@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median, quantiles
 from typing import NamedTuple
@@ -23,6 +24,7 @@ STOCK_TICK_SECONDS = 5
 IDLE_SECONDS = 40
 LOAD_SECONDS = 40
 REBUILDS = 1000
+FILLER_MODELS = 1993
 LOAD = "from {} import defs; defs.get_repository_def().load_all_definitions()"
 
 
@@ -104,10 +106,17 @@ def latency(folder: Path) -> Iterator[Row]:
     yield Row("Idle: share of a core", f"{cpu:.1%}", f"{stock_cpu:.1%}", extra, "under +10, no runs")
 
 
+def build_large(folder: Path) -> None:
+    if not (root := folder / "large").exists():
+        write_dbt(root, leaf=True, filler=FILLER_MODELS)
+        run(root, BIN / "pipelines", "sync")
+
+
 def large(folder: Path) -> Iterator[Row]:
+    write_dbt(folder / "small", leaf=True)
+    build_large(folder)
     medians = {}
-    for name, filler in (("small", 0), ("large", 1993)):
-        write_dbt(folder / name, leaf=True, filler=filler)
+    for name in ("small", "large"):
         with ours(folder / name) as server:
             medians[name] = median(singles(server, 20, 0.5, "pings", "leaf"))
     big, small = medians["large"], medians["small"]
@@ -125,7 +134,7 @@ def large(folder: Path) -> Iterator[Row]:
     yield faster("Loading its definitions, unchanged", mine, theirs, "2x")
 
 
-def endurance(folder: Path) -> Iterator[Row]:
+def endurance(folder: Path, *, with_large: bool) -> Iterator[Row]:
     write_dbt(folder / "endurance")
     with ours(folder / "endurance") as server:
 
@@ -138,7 +147,13 @@ def endurance(folder: Path) -> Iterator[Row]:
             return median(measured), sum(process.memory_info().rss for process in worker) / 1e6
 
         first = rebuilds(50)
-        rebuilds(REBUILDS - 100)
+        with ThreadPoolExecutor() as pool:  # these are not timed, so the large project is built meanwhile
+            building = pool.submit(build_large, folder) if with_large else None
+            for _ in range(REBUILDS - 100):
+                latencies(server.database, [0])
+                server.wait_until_idle()
+        if building:
+            building.result()
         last = rebuilds(50)
     for place, (name, form) in enumerate((("median latency", "{:.2f} s"), ("worker memory", "{:.0f} MB"))):
         case, change = (
@@ -149,12 +164,16 @@ def endurance(folder: Path) -> Iterator[Row]:
 
 
 def main() -> None:
-    parts = {"latency": latency, "large": large, "endurance": endurance}
+    parts = {
+        "latency": latency,
+        "endurance": lambda folder: endurance(folder, with_large="large" in chosen),
+        "large": large,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    rows = []
-    for name in parser.parse_args().parts:
-        with tempfile.TemporaryDirectory() as folder:
+    chosen, rows = parser.parse_args().parts, []
+    with tempfile.TemporaryDirectory() as folder:
+        for name in chosen:
             for row in parts[name](Path(folder)):
                 print(*row, sep=" | ", file=sys.stderr)
                 rows.append(row)

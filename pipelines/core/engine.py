@@ -120,6 +120,10 @@ class Signals(ABC):
         """Like `hints`, for small tables too, in one round trip. It leaves out views and missing tables."""
         return {}
 
+    def layout(self, relation: Relation) -> str | None:
+        """A token from how a table is stored, which needs no scan and should differ after any write to it."""
+        return None
+
     def sums(self, relation: Relation, where: str) -> Sums | None:
         """The part of a signal that comes from the rows that meet a condition. It calls the table `t`."""
         return None

@@ -155,6 +155,8 @@ def _stream_sensor(live: LiveWorkspace, key: str, name: str) -> SensorDefinition
             is_offered = learn(context.repository_def)[2]
             offer_to_worker(context.instance, location_of_sensor(context), name, is_offered)
             if is_offered and live_worker(context.instance, location_of_sensor(context)):
+                if not live.loaded.team:  # whose sensors could send any statement
+                    live.loaded.engine(watch.engine).keep_warm(only_watches=True)
                 _report(reporter, context, live.loaded)
                 return SkipReason(
                     worker_problem(context.instance, location_of_sensor(context))

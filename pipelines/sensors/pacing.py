@@ -10,7 +10,7 @@ from pipelines.core.hints import Hint
 
 _LONGEST_TURN_SECONDS = 2
 _SHARE = 0.04
-_SHARE_WHILE_SILENT = 0.01  # while the engine's statistics show no write to the tables
+_SHARE_WHILE_SILENT = 0.01  # while the engine's statistics, or the tables' layout, show no write to them
 
 
 class ExactLooks:
@@ -23,6 +23,7 @@ class ExactLooks:
         self._activity: Mapping[str, str] = {}
         self._is_silent = False
         self._run_began: float | None = None
+        self._clean: tuple[Hashable, float] = None, 0.0  # the tables' layout, and when it was scanned
 
     def note(self, commits: Hashable, hints: Mapping[str, Hint] | None = None) -> None:
         """`commits` is None if it is unknown. `hints` are those of a look that was just made."""
@@ -62,9 +63,26 @@ class ExactLooks:
         share = _SHARE_WHILE_SILENT if self._is_silent else _SHARE
         return self._owed_since + self._cost / share - time.monotonic()
 
+    def note_nothing_found(self, layout: Hashable) -> None:
+        """`layout` is that of the tables just before the scan."""
+        self._clean = layout, time.monotonic()
+
+    def put_off(self, layout: Hashable) -> bool:
+        """Starts the wait again if the tables are stored as at the last scan, though not for ever."""
+        clean, scanned_at = self._clean
+        if (
+            layout is None
+            or layout != clean
+            or time.monotonic() > scanned_at + self._cost / _SHARE_WHILE_SILENT
+        ):
+            return False
+        self._owed_since = time.monotonic()
+        return True
+
     @contextmanager
     def scanning(self, commits: Hashable, hints: Mapping[str, Hint]) -> Iterator[None]:
         started, cpu = time.monotonic(), time.process_time()
+        self._clean = None, 0.0
         try:
             yield
             self._commits, self._activity, self._owed_since = commits, _activity(hints), None

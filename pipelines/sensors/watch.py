@@ -12,6 +12,7 @@ from pipelines.core.errors import EngineError, UnreachableError
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Check, Step, asset_of
 from pipelines.core.hints import Hint
+from pipelines.core.implicit import InputKind, input_named
 from pipelines.core.naming import Names
 from pipelines.core.observation import Observation
 from pipelines.core.planner import Plan, Planner
@@ -96,13 +97,14 @@ class StreamWatch:
         stamps = [workspace.engine(engine).signals.stamp() for engine in self.engines]
         if not names.has_same_tables(self._exact_names):
             self._exact, self._exact_names = ExactLooks(), names
+        commits = self._commits()
         if self._large:
-            self._exact.note(self._commits())
+            self._exact.note(commits)
         if self.seconds_quiet > 0 and self._quiet and self._is_unchanged(names, stamps):
             return self._quiet
         self._quiet = None
         planner, now = Planner(names, self._request), time.time()
-        observed, plan = self._look(names, planner, now)
+        observed, plan = self._look(names, planner, now, commits)
         if plan.steps and (taken := busy(names, plan.steps)):
             plan = planner.plan(observed, now=now, busy=taken)
             if not plan.steps:
@@ -125,13 +127,17 @@ class StreamWatch:
         self._look_again_at = min(plan.retry_at or now + wait, now + wait)
         return self._quiet
 
-    def _look(self, names: Names, planner: Planner, now: float) -> tuple[Observation, Plan]:
+    def _look(
+        self, names: Names, planner: Planner, now: float, commits: Hashable
+    ) -> tuple[Observation, Plan]:
         """A quick look, or an exact one if there are large tables and it is their turn."""
         observed = self._observe(names, planner, quick=True)
-        self._large = observed.hints
+        was_large, self._large = self._large, observed.hints
         if not self._large:
             return observed, planner.plan(observed, now=now)
-        self._exact.note(commits := self._commits(), self._large)
+        if was_large.keys() != self._large.keys():
+            commits = self._commits()
+        self._exact.note(commits, self._large)
         if self._exact.seconds_left > 0:
             return observed, planner.plan(observed, now=now)
         if any(record.estimated for record in observed.records.values()):
@@ -139,14 +145,36 @@ class StreamWatch:
             exact = replace(observed, is_quick=False)
             if (plan := planner.plan(exact, now=now)).steps:
                 return exact, plan
+        if self._exact.put_off(layout := self._layout(names, observed)):
+            return observed, planner.plan(observed, now=now)
         with self._exact.scanning(commits, self._large):
             observed = self._observe(names, planner, quick=False)
         self._large = observed.hints
         if not (plan := planner.plan(observed, now=now)).steps and observed.records:
             Estimates(self.workspace, names).store_exact_looks(observed)
-        # No quick look will show what this one found or could not read, and its run may never start.
-        self._exact.note(None if plan.steps or observed.unreadable else self._commits())
+        if plan.steps or observed.unreadable:
+            # No quick look will show what this one found or could not read, and its run may never start.
+            self._exact.note(None)
+        else:
+            self._exact.note(self._commits())
+            self._exact.note_nothing_found(layout)
         return observed, plan
+
+    def _layout(self, names: Names, quick: Observation) -> Hashable:
+        """That of the tables which only an exact look scans. None if it is unknown for any."""
+        nodes = names.graph.nodes
+        copied = {k for key in self.assets if nodes[key].tool == "transfer" for k in (key, *nodes[key].reads)}
+        implicit = (input_named(name) for record in quick.records.values() for name in record.implicit or ())
+        if any(read.kind is InputKind.ROWS for read in implicit):  # tables outside the graph are scanned too
+            return None
+        layouts = []
+        for key in sorted(self._large.keys() | copied):
+            with suppress(EngineError):
+                if layout := self.workspace.engine(nodes[key].engine).signals.layout(names.relation(key)):
+                    layouts.append(layout)
+                    continue
+            return None
+        return tuple(layouts)
 
     def _observe(self, names: Names, planner: Planner, *, quick: bool) -> Observation:
         observed = Observer(self.workspace, names).observe(planner.scope, quick=quick)

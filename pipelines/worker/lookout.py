@@ -42,11 +42,13 @@ class Lookout(threading.Thread):
         self._streams: dict[str, _Stream] = {}
         self.turns = Turns(_LOOKS_AT_ONCE)
         self._budget = Budget(share=0.02, most=1)  # for the looks that find nothing
+        # Once several looks were in vain, a local file is swept first. That delays an event by some 5 ms.
+        self._unswept_budget = Budget(share=0.002, most=0.2)
         self._commits: Hashable = None
         self._hints: dict[str, Hint | None] = {}  # from the last sweep
         self._unseen: dict[str, None] = {}  # those that have had no look since a commit, oldest first
         self._needs_sweep = False
-        self._committed_at = self._sweep_at = self._names_at = 0.0
+        self._committed_at = self._settled_at = self._sweep_at = self._names_at = 0.0
         self._names: Names | None = None
 
     # For triggers
@@ -63,10 +65,11 @@ class Lookout(threading.Thread):
         return not _capabilities(stream.watch.workspace, self._engine).shared or bool(self._hints.get(key))
 
     def note_look(self, seconds: float, *, found_work: bool) -> None:
-        if found_work:
-            self._budget.refill()
-        else:
-            self._budget.spend(min(seconds, _SLOWEST_SWEEP_SECONDS))
+        for budget in (self._budget, self._unswept_budget):
+            if found_work:
+                budget.refill()
+            else:
+                budget.spend(min(seconds, _SLOWEST_SWEEP_SECONDS))
 
     # Polling
 
@@ -100,19 +103,27 @@ class Lookout(threading.Thread):
         if own is None or commits != self._commits:
             self._commits, self._committed_at, self._needs_sweep = commits, now, True
             self._unseen.update(dict.fromkeys(streams))
-        if len(streams) <= _FEW_STREAMS and self._unseen and not self._budget.is_spent:
+        budget = self._budget if is_shared else self._unswept_budget
+        if len(streams) <= _FEW_STREAMS and self._unseen and not budget.is_spent:
             self._wake(streams, list(self._unseen))
-            self._needs_sweep &= is_shared
+            if not is_shared:  # the hints of an earlier sweep would hide a change that is undone
+                self._hints, self._needs_sweep = {}, False
         has_statistics = any(hint and hint.activity for hint in self._hints.values())
         may_lag = has_statistics and now - self._committed_at < _STATISTICS_DELAY_SECONDS
         is_new = is_shared and not streams.keys() <= self._hints.keys()
-        if (self._needs_sweep or may_lag or is_new) and now >= self._sweep_at:
+        if own is not None:
+            self._settled_at = now
+        is_being_written = (
+            own is None and now - self._settled_at < _POLL_SECONDS
+        )  # one sweep after it will do
+        if (self._needs_sweep or may_lag or is_new) and now >= self._sweep_at and not is_being_written:
             self._sweep(workspace, names, streams)
         if self._unseen and not (self._needs_sweep or self._budget.is_spent):
             self._wake(streams, list(self._unseen)[:_LOOKS_AT_ONCE])
 
     def _sweep(self, workspace: Workspace, names: Names, streams: dict[str, _Stream]) -> None:
-        started, tables = time.monotonic(), {key: names.relation(key) for key in streams}
+        clock = work_clock(workspace, self._engine)
+        started, tables = clock(), {key: names.relation(key) for key in streams}
         cursors = {table: workspace.config.streams[key].cursor for key, table in tables.items()}
         found = {}
         with suppress(EngineError):  # a loader has locked a table, so each trigger polls for now
@@ -125,8 +136,7 @@ class Lookout(threading.Thread):
             # A large table's watch paces its own scans, once it has heard of a commit.
             if hint and (hint.sees_every_row or hint.is_large) and not streams[key].watch.awaits_a_commit:
                 self._unseen.pop(key, None)
-        now = time.monotonic()
-        self._sweep_at = now + min((now - started) / _SWEEP_SHARE, _SLOWEST_SWEEP_SECONDS)
+        self._sweep_at = time.monotonic() + min((clock() - started) / _SWEEP_SHARE, _SLOWEST_SWEEP_SECONDS)
 
     def _current_names(self, workspace: Workspace, streams: dict[str, _Stream]) -> Names:
         """Wakes every trigger if the git branch has changed."""
@@ -142,6 +152,11 @@ class Lookout(threading.Thread):
             self._unseen.pop(key, None)
             if key in streams:
                 streams[key].woken.set()
+
+
+def work_clock(workspace: Workspace, engine: str) -> Callable[[], float]:
+    """A wait for a local file is no work, but a wait for a server is that server's work."""
+    return time.monotonic if _capabilities(workspace, engine).shared else time.thread_time
 
 
 def _capabilities(workspace: Workspace, engine: str) -> Capabilities:

@@ -7,7 +7,7 @@ from functools import partial
 
 from pipelines.core.errors import PipelinesError
 from pipelines.sensors.watch import Decision, StreamWatch
-from pipelines.worker.lookout import Lookout
+from pipelines.worker.lookout import Lookout, work_clock
 from pipelines.workspace import Workspace
 
 _PAUSED_SECONDS = 0.2
@@ -80,9 +80,7 @@ class StreamTrigger(threading.Thread):
     def _look(self, watch: StreamWatch) -> Decision:
         with self._lookout.turns.take():
             self._woken.clear()
-            # A wait for a local file is no work, but a wait for a server is that server's work.
-            is_shared = watch.workspace.config.engines[watch.engine].capabilities.shared
-            clock = time.monotonic if is_shared else time.thread_time
+            clock = work_clock(watch.workspace, watch.engine)
             started = clock()
             decision = self._decide(watch)
         self._lookout.note_look(clock() - started, found_work=bool(decision.request))

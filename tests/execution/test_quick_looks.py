@@ -8,9 +8,11 @@ from dataclasses import replace
 
 import pytest
 
+from pipelines.core.graph import Relation
 from pipelines.core.hints import Ranges, Sums
 from pipelines.core.requests import sync_request
 from pipelines.execution.executor import execute
+from pipelines.sensors import pacing
 from pipelines.tools.transfer.builder import TransferBuilder
 from pipelines.tools.transfer.reading import Reader
 from pipelines.worker.lookout import Lookout
@@ -329,6 +331,24 @@ def test_among_many_streams_a_write_that_no_hint_shows_starts_the_wait_for_an_ex
     finally:
         lookout.stopped.set()
         lookout.join()
+
+
+@pytest.mark.parametrize("engine_type", ["duckdb"])
+def test_a_write_to_another_table_puts_off_the_scan_and_one_to_the_stream_does_not(large, monkeypatch):
+    large.wire(transfer("orders", STREAM))
+    watch, scans, real = large.watches[STREAM], [], pacing.ExactLooks.scanning
+    monkeypatch.setattr(pacing.ExactLooks, "scanning", lambda *given: scans.append(1) or real(*given))
+    monkeypatch.setattr(pacing, "_SHARE_WHILE_SILENT", 1e-9)
+    large.sql("create table raw.other as select 1 as n")
+    assert not watch.decide(lambda *_: ()).request and not scans
+
+    engine, table = large.project.workspace.engine("db"), Relation("raw", "orders")
+    layouts = [engine.signals.layout(table)]
+    for amount in range(4, 10):  # the blocks are reused, and the lowest and highest values stay
+        large.sql(f"update raw.orders set amount = {amount} where id = 3")
+        layouts.append(engine.signals.layout(table))
+    assert None not in layouts and len(set(layouts)) == len(layouts)
+    assert watch.decide(lambda *_: ()).request and scans
 
 
 @pytest.mark.parametrize("engine_type", ["duckdb"])

@@ -16,7 +16,7 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -286,6 +286,12 @@ class SharedFile:
     def _header(self) -> bytes:
         descriptor = self._file_descriptor()
         return b"" if descriptor is None else os.pread(descriptor, _HEADER_BYTES, 0)
+
+    def checksums(self, blocks: Iterable[int], block_size: int) -> bytes:
+        """Within `use`, those that DuckDB has stored at the start of these blocks."""
+        descriptor = self._file_descriptor()
+        assert descriptor is not None
+        return b"".join(os.pread(descriptor, 8, _HEADER_BYTES + block * block_size) for block in blocks)
 
     def _file_descriptor(self) -> int | None:
         """Stays open, since closing any descriptor of a file drops the process's lock on it."""

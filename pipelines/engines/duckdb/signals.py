@@ -25,6 +25,13 @@ _HASHED_AS_TEXT = r"\]$|^(STRUCT|MAP|UNION|U?HUGEINT|UUID|INTERVAL|DECIMAL\((19|
 _HASHED_EXACTLY = (
     r"(BOOLEAN|U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|DECIMAL\([\d, ]*\)|DATE|TIMESTAMP[A-Z_ ]*|UUID|BLOB)"
 )
+_LAYOUT = """
+SELECT sum(hash(s)) AS segments, bool_or(has_updates OR NOT persistent) AS is_pending,
+  list_sort(list_distinct(flatten(list(additional_block_ids || [block_id]) FILTER (block_id >= 0))))
+    AS blocks,
+  (SELECT block_size FROM pragma_database_size() WHERE database_name = current_database()) AS block_size
+FROM pragma_storage_info({table}) AS s
+"""
 
 
 class DuckDBSignals(Signals):
@@ -118,6 +125,20 @@ class DuckDBSignals(Signals):
             tables = {t: cursors[t] for t, kind in self.engine.kinds(cursors).items() if kind == "table"}
             large = self.hints(tables)
             return {t: large.get(t) or Hint(self.read(t), 0, sees_every_row=True) for t in tables}
+
+    def layout(self, relation: Relation) -> str | None:
+        """Blocks are reused, so their checksums count too. None while a change is only in the log."""
+        engine = self.engine
+        if relation.database or engine.settings.attach:
+            return None
+        with engine.session():
+            if engine.kind(relation) != "table" or engine.shards(relation):
+                return None
+            found = engine.query(_LAYOUT.format(table=engine.literal(engine.render(relation))))[0]
+            if found["is_pending"]:
+                return None
+            checksums = self._file.checksums(found["blocks"] or (), found["block_size"])
+            return fingerprint(found["segments"], checksums.hex(), engine.row_count(relation))
 
     def stamp(self) -> Hashable | None:
         if (attached := self.engine.settings.attached_files) is None:
