@@ -102,6 +102,7 @@ def _run(context: OpExecutionContext, graph: Graph, start: Start) -> Iterator[An
         if report.held:  # the step that they wait for has raised any alert that is due
             context.log.warning("\n".join(problems(report)))
     else:
+        relay.show_failed_windows()
         raise Failure("\n".join(problems(report)), allow_retries=not only_waits)
 
 

@@ -43,7 +43,7 @@ def run_request(workspace: Workspace, request: Request, names: Names | None = No
         names_for(workspace, request)  # a refusal comes before there is a run
     graph, team = workspace.graph, workspace.team
     steps = graph.steps({*request.ids, *(id_ for step in graph.steps(request.ids) for id_ in step.runs_with)})
-    progress = Progress(lambda line: print(line, file=sys.stderr, flush=True), Listener())
+    progress = Progress(_show, Listener(), in_terminal=sys.stderr.isatty())
     result = RunReport(graph, progress)
     with ExitStack() as stack:
         instance = stack.enter_context(
@@ -86,6 +86,12 @@ def run_request(workspace: Workspace, request: Request, names: Names | None = No
     if failure and report.ok:
         raise PipelinesError(failure if result.executions else f"The run did not start. {failure}")
     return report
+
+
+def _show(line: str) -> None:
+    """A line that ends in a carriage return is replaced by the next."""
+    erase = "\x1b[K" * sys.stderr.isatty()
+    print(erase + line, end="" if line.endswith("\r") else "\n", file=sys.stderr, flush=True)
 
 
 def _tags(graph: Graph, request: Request) -> dict[str, str]:

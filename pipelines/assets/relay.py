@@ -1,7 +1,7 @@
 """Passes a run's progress to Dagster."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,12 +10,15 @@ from typing import Any
 from dagster import DagsterLogManager
 
 from pipelines.assets.events import built_event, check_event, lineage_metadata, still_passing_event
+from pipelines.assets.partitions import catching_up, flag_events, partition_key
 from pipelines.core.builder import Built
 from pipelines.core.graph import CheckKind, Graph, Node, Step
 from pipelines.core.report import CheckResult, Listener
 from pipelines.core.requests import Request
+from pipelines.core.window_plan import WindowState
+from pipelines.dagster_internals.partitions import asked_partitions, plan_partition
 from pipelines.dagster_internals.status import get_input_data_version_tag
-from pipelines.dagster_internals.steps import RunStep
+from pipelines.dagster_internals.steps import PartitionResult, RunStep
 from pipelines.execution.executor import Execution
 from pipelines.lineage.tracer import trace_new_code
 from pipelines.sensors.heartbeat import WORKER_TAG
@@ -43,6 +46,8 @@ class Relay(Listener):
         self._seconds: dict[str, float] = {}
         self._source_versions: dict[str, str | None] = {}
         self._began_at = time.time()
+        self._reported: dict[Node, set[str]] = defaultdict(set)  # the partitions that this run materialized
+        self._failed_windows: list[tuple[Node, int]] = []
         self.failing_before: set[str] = set()  # steps whose present code had failed before this run
 
     def log(self, line: str) -> None:
@@ -73,6 +78,42 @@ class Relay(Listener):
         self._ended(name)
         self._queued.append(partial(self._log.error, f"{name} failed: {problem}"))
 
+    def windows_built(self, node: Node, built: Built) -> None:
+        self._queued.append(partial(self._materializations, node, built))
+
+    def window_failed(self, node: Node, number: int) -> None:
+        self._failed_windows.append((node, number))
+
+    def windows_surveyed(
+        self, node: Node, before: WindowState, after: WindowState, built: Collection[int]
+    ) -> None:
+        self._ended(node.key)
+        self._queued.append(partial(self._window_events, node, before, after, built))
+
+    def show_failed_windows(self) -> None:
+        """Call this if the run is going to fail."""
+        step = self._step
+        for node, number in () if asked_partitions(step.run) else self._failed_windows:
+            assert node.windows
+            plan_partition(
+                step.instance,
+                step.run,
+                step.key,
+                asset_key(self._graph, node.key),
+                partition_key(node.windows, number),
+            )
+
+    def _window_events(
+        self, node: Node, before: WindowState, after: WindowState, built: Collection[int]
+    ) -> Iterator[Any]:
+        assert node.windows
+        step, key = self._step, asset_key(self._graph, node.key)
+        if asked_partitions(step.run):  # a backfill waits to hear of each partition that it asked for
+            yield from catching_up(key, node.windows, built, self._reported[node])
+        elif AUTOMATIC_TAG not in step.run.tags or before.due or not before.through:
+            yield from catching_up(key, node.windows, built, step.instance.get_materialized_partitions(key))
+        yield from flag_events(key, node, before, after)
+
     def _ended(self, name: str) -> None:
         if began := self._running.pop(name, None):
             self._seconds[name] = time.monotonic() - began
@@ -93,18 +134,32 @@ class Relay(Listener):
             slowest = sorted(self._seconds.items(), key=lambda item: -item[1])[:_SLOWEST_SHOWN]
             self._log.info("Slowest: " + ", ".join(f"{name} {seconds:.2f} s" for name, seconds in slowest))
 
-    def _built_events(self, node: Node, built: Built) -> Iterator[Any]:
+    def _materializations(self, node: Node, built: Built) -> Iterator[Any]:
         execution = self.execution
-        graph, observed = execution.observed.graph, execution.observed
+        graph = execution.observed.graph
         versions = self._report_sources(node)
         tags = {
             get_input_data_version_tag(asset_key(graph, key)): versions[key]
             for key in node.deps
             if key in versions
         }
-        lineage = lineage_metadata(execution.context.workspace.config, graph, node, built.columns)
+        config = execution.context.workspace.config
+        lineage = lineage_metadata(config, graph, node, built.columns) if built.columns else {}
         built = replace(built, metadata={**built.metadata, **lineage})
-        yield built_event(self._graph, node, built, tags, selected=node.key in self._request.assets)
+        event = built_event(self._graph, node, built, tags, selected=node.key in self._request.assets)
+        if not node.windows:
+            yield event
+        elif keys := [partition_key(node.windows, number) for number in built.windows]:
+            self._reported[node].update(keys)
+            # Otherwise Dagster would call every window unsynced as soon as a source had new rows for one.
+            yield PartitionResult(
+                event, keys, has_provenance=not any(graph.nodes[key].external for key in node.deps)
+            )
+
+    def _built_events(self, node: Node, built: Built) -> Iterator[Any]:
+        execution = self.execution
+        graph, observed = execution.observed.graph, execution.observed
+        yield from self._materializations(node, built)
         # The UI shows a result only beside the materialization that it came with.
         for check in graph.checks_on[node.key]:
             is_run_here = check in execution.plan.steps or check.id in execution.report.checks

@@ -20,10 +20,12 @@ from dagster import (
     MetadataValue,
 )
 
+from pipelines.assets.partitions import check_partitions, partitions_of
 from pipelines.core.config import Config
 from pipelines.core.graph import Check, CheckKind, Freshness, Graph, Node, Refresh
 from pipelines.core.markdown import backticks, fenced
 from pipelines.core.secrets import redact
+from pipelines.dagster_internals.patches import WINDOWS_KEY
 from pipelines.sensors.new_data import COLUMNS, column_schema
 from pipelines.sensors.run_requests import asset_key
 
@@ -51,6 +53,12 @@ def asset_spec(config: Config, graph: Graph, node: Node) -> AssetSpec:
     if node.sql:
         language = "python" if node.file.endswith(".py") else "sql"
         metadata["sql"] = MetadataValue.md(fenced(redact(node.sql), language))
+    if node.windows:
+        metadata[WINDOWS_KEY] = (
+            f"One {node.windows.size} each, by {node.windows.column}, in {node.windows.zone}"
+        )
+    if node.dagster_fields.get("partitions_def") and not node.external:
+        check_partitions(node, node.dagster_fields["partitions_def"])
     if node.docs.columns:
         metadata[COLUMNS] = column_schema(node, {c.name: c.type or "?" for c in node.docs.columns})
     group = node.docs.group or ("streams" if node.key in config.streams else node.project or "sources")
@@ -72,6 +80,7 @@ def asset_spec(config: Config, graph: Graph, node: Node) -> AssetSpec:
         kinds={config.engines[node.engine].type, *([node.tool] if node.tool and not node.external else [])},
         freshness_policy=_policy(graph.freshness[node.key]) if node.key in graph.freshness else None,
         is_virtual=node.refresh is Refresh.LIVE,  # or new data upstream would show it as unsynced
+        partitions_def=node.windows and partitions_of(node.windows),
         skippable=not node.external,
     )
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import click
 
 from pipelines.config.variables import VARS_VARIABLE, environment, spellings
+from pipelines.core.windows import Span
 
 
 def _export(ctx: click.Context, parameter: click.Parameter, value: str | None) -> None:
@@ -55,6 +56,18 @@ vars_option = click.option(
     callback=_export_vars,
     help="Replace these vars in every project, as in '{region: eu}'.",
 )
+
+
+def range_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds --from and --to, and passes them on as `span`."""
+
+    @click.option("--from", "start", metavar="TIME", help="Backfill the time windows from this time on.")
+    @click.option("--to", "end", metavar="TIME", help="Backfill up to, but not including, this time.")
+    @wraps(command)
+    def with_range(start: str | None, end: str | None, **rest: Any) -> None:
+        command(span=Span.parse(start, end), **rest)
+
+    return with_range
 
 
 class Wanted(NamedTuple):

@@ -15,7 +15,8 @@ from pipelines.cli._output import print_json, progress, stdout_to_stderr
 from pipelines.cli._signals import cancelled_by_signals
 from pipelines.core.graph import Graph
 from pipelines.core.report import Report
-from pipelines.core.requests import Request
+from pipelines.core.requests import Request, backfill_request
+from pipelines.core.windows import Span
 from pipelines.execution.executor import names_for
 from pipelines.execution.progress import problems
 from pipelines.workspace import Workspace
@@ -27,10 +28,16 @@ def selected(workspace: Workspace, wanted: Wanted, everything: Request) -> Reque
 
 
 def run_selection(
-    request_for: Callable[[Graph], Request], select: Wanted, artifacts: Path | None, as_json: bool
+    request_for: Callable[[Graph], Request],
+    select: Wanted,
+    artifacts: Path | None,
+    as_json: bool,
+    span: Span | None = None,
 ) -> NoReturn:
     def run(workspace: Workspace) -> Report:
-        request = selected(workspace, select, request_for(workspace.graph))
+        request = backfill_request(
+            workspace.graph, selected(workspace, select, request_for(workspace.graph)), span
+        )
         deferred = names_for(workspace, request)[0].deferred if workspace.config.defer else frozenset()
         from pipelines.assets.launch import run_request  # Dagster is slow to import
 

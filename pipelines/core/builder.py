@@ -13,6 +13,7 @@ from pipelines.core.hints import Ranges
 from pipelines.core.implicit import Input, InputList, InputLog
 from pipelines.core.naming import Names
 from pipelines.core.secrets import redact_within
+from pipelines.core.windows import Batch, Span
 from pipelines.core.workspace import WorkspaceView
 
 SAMPLE_ROWS = 10
@@ -29,6 +30,7 @@ class RunContext:
     selected: frozenset[str] = frozenset()  # keys that the user or sensor asked for
     full_refresh: bool = False
     writable: bool = True  # False where checks may read but nothing may be recorded
+    span: Span | None = None  # a backfill's range
 
     def refreshes(self, node: Node) -> bool:
         return self.full_refresh and node.key in self.selected
@@ -49,6 +51,7 @@ class Built:
     source_signal: str = ""  # its source's signal, as of the rows that it read
     estimated: bool = False  # a transfer copied the rows that were known to have changed, and sought no more
     # The executor fills these in.
+    windows: Sequence[int] = ()  # the numbers of those that it wrote
     table: str = ""  # its physical name
     version: str = ""
     seconds: float = 0
@@ -105,6 +108,7 @@ class Attempt:
     inputs: InputLog = field(default_factory=InputList)  # takes what the build reads besides its dependencies
     # An incremental calls this with its staging table, as SQL, unless `before_statement` shows it.
     before_merging: Callable[[str], None] = lambda staging: None
+    batch: Batch | None = None  # the windows to write, if the asset has windows
     # The rest are for a transfer.
     source_checks: SourceChecks | None = None
     is_large: bool = False  # its engine counts the source or the destination as large, however few its rows
@@ -194,6 +198,10 @@ class Builder(ABC):
     def cancel(self) -> None:  # noqa: B027
         """Stops work that the engine's own `cancel` does not reach. Called from another thread."""
 
-    def estimate_bytes(self, node: Node) -> int | None:
+    def windows_at_once(self, node: Node) -> int:
+        """How many calls of `build` may be under way for a model's windows, if they are independent."""
+        return 1
+
+    def estimate_bytes(self, node: Node, batch: Batch | None = None) -> int | None:
         """What building `node` would be billed for, where that is known. Writes nothing."""
         return None

@@ -13,6 +13,7 @@ from pipelines.core.graph import Relation
 from pipelines.core.hints import Hint, Sums
 from pipelines.core.record_table import RecordTable
 from pipelines.core.settings import Capabilities, EngineSettings
+from pipelines.core.windows import Slice, SliceQuery
 
 if TYPE_CHECKING:
     from pipelines.sql.inspector import Inspector
@@ -127,6 +128,35 @@ class Signals(ABC):
     def sums(self, relation: Relation, where: str) -> Sums | None:
         """The part of a signal that comes from the rows that meet a condition. It calls the table `t`."""
         return None
+
+    # An engine that has the following rebuilds only the time windows that a change touches.
+
+    has_slices = False
+
+    def unix_time(self, time: str) -> str:
+        """SQL for a date or time in seconds since 1970. One with no time zone is taken as UTC."""
+        raise NotImplementedError
+
+    def row_checksum(self, columns: Mapping[str, str]) -> str:
+        """SQL for a whole number that depends on these columns' values alone, and that can be summed."""
+        raise NotImplementedError
+
+    def columns_of(self, source: Relation | str) -> dict[str, str]:
+        """Of a table, or of a query of files."""
+        return self.engine.columns(source) if isinstance(source, Relation) else {}
+
+    def slices(self, source: Relation | str, query: SliceQuery) -> list[Slice]:
+        """A signal for each stretch of time in which a table, or a query of files, has rows."""
+        rows = self.engine.render(source) if isinstance(source, Relation) else f"({source})"
+        checksum = self.row_checksum(query.columns) if query.columns else "0"
+        found = self.engine.query(
+            f"SELECT slot, count(*) AS n, sum(h) AS total FROM (SELECT floor({self.unix_time(query.time)} / "
+            f"{query.seconds}) AS slot, {checksum} AS h FROM {rows} AS t WHERE {query.where}) AS hashed GROUP BY slot"
+        )
+        return [
+            Slice(None if slot is None else int(slot) * query.seconds, query.seconds, int(n), int(total))
+            for slot, n, total in (row.values() for row in found)
+        ]
 
 
 class Engine(ABC, Generic[Settings]):

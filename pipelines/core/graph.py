@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from pipelines.core.errors import UsageError
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.implicit import Input
+from pipelines.core.windows import Windowing
 
 PYTHON = "python"  # the tool of a team's own assets and checks, which Dagster runs and the executor does not
 
@@ -101,7 +102,7 @@ class Node(Definition):
     fixes_columns: bool = False  # a view that keeps the columns that its `*` meant when it was built
     translated: bool = False  # a view that fixes its columns only since its SQL has been translated
     has_foreign_keys: bool = False  # its contract or its hooks give it some
-    in_batches: bool = False  # even a full refresh commits in parts, so a failed one leaves some rows
+    windows: Windowing | None = None  # if it is built one window of time after another
     publish: str | None = None  # "checked" or "always", if the model itself says
     checked: bool = False  # a rebuild becomes visible only once its checks have passed
     keeps_name: bool = False  # its code knows nothing of branches, so it has production's name on each
@@ -142,6 +143,11 @@ class Node(Definition):
         return self.kind == "incremental"
 
     @property
+    def in_batches(self) -> bool:
+        """Whether even a full refresh writes in parts, so that a failed one may leave some rows."""
+        return bool(self.windows and self.windows.is_microbatch)
+
+    @property
     def keeps_history(self) -> bool:
         """Whether a build adds to the rows that its table has."""
         return self.has_table and self.kind in ("incremental", "snapshot")
@@ -149,7 +155,7 @@ class Node(Definition):
     @property
     def appends(self) -> bool:
         """Whether building it twice from the same data may double its rows."""
-        return self.incremental and not self.unique_key and not self.in_batches
+        return self.incremental and not self.unique_key and not self.windows
 
     @property
     def watched(self) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+from pipelines.core import windows
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Check, CheckKind, Graph, Node, Refresh, Step, adds_again
 from pipelines.core.hints import Hint
@@ -42,6 +43,9 @@ class Cause(Enum):
     UNVERIFIED = "an earlier release built it, and it has not been compared with its source since"
     ESTIMATED = "it last ran after a quick look at a large table, which may have missed a change"
     INVALIDATED = "a table that it reads was replaced"
+    WINDOWS = "some of its windows have still to be built"
+    NEW_WINDOW = "a new window has begun"
+    UNADOPTED = "an earlier release built it, and its windows have not been recorded"
 
 
 class Reason(NamedTuple):
@@ -143,7 +147,31 @@ class Observation:
             return Reason(Cause.INPUT_CHANGED, tuple(changed))
         if record.estimated and not self.is_quick:
             return Reason(Cause.ESTIMATED)
-        return self._why_implicitly_stale(step)
+        if record.windows.get("due") or record.windows.get("unsure"):
+            return Reason(Cause.WINDOWS)
+        return self._why_implicitly_stale(step) or self._why_behind_the_clock(step)
+
+    def _why_behind_the_clock(self, step: Step) -> Reason | None:
+        through = self.record(step).windows.get("through")
+        is_behind = (
+            through
+            and isinstance(step, Node)
+            and step.windows
+            and step.windows.number_at(windows.now()) > through
+        )
+        return Reason(Cause.NEW_WINDOW) if is_behind else None
+
+    def is_unadopted(self, step: Step) -> bool:
+        """Whether a windowed model's table was built with no record of its windows."""
+        if (
+            not (isinstance(step, Node) and step.windows)
+            or step.key in self.missing
+            or step.key in self.deferred
+        ):
+            return False
+        return (
+            bool(self.record(step).version) and self.record(step).windows.get("shape") != step.windows.shape
+        )
 
     def _why_implicitly_stale(self, step: Step) -> Reason | None:
         changed = self.changed_implicit(step)
@@ -212,4 +240,6 @@ class Observation:
         """Whether a table keeps rows that other code wrote, which only a full refresh would replace."""
         record = self.record(node)
         known = bool(record.version) and node.key not in self.missing
-        return known and node.incremental and record.first_code not in ("", node.code_hash)
+        return (
+            known and node.incremental and not node.windows and record.first_code not in ("", node.code_hash)
+        )

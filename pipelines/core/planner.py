@@ -20,7 +20,15 @@ from pipelines.core.observation import Cause, Observation, Reason
 from pipelines.core.requests import Request
 
 _NEW_CODE = (Cause.NEVER_BUILT, Cause.CODE_CHANGED)
-_NO_NEW_DATA = (Cause.CLOCK, Cause.COMMENTS, Cause.COMMENTED, Cause.INPUT_PLANNED)  # of their own
+_SAME_ROWS = (Cause.COMMENTS, Cause.UNADOPTED)
+_NO_NEW_DATA = (
+    Cause.NEW_WINDOW,
+    Cause.UNADOPTED,
+    Cause.CLOCK,
+    Cause.COMMENTS,
+    Cause.COMMENTED,
+    Cause.INPUT_PLANNED,
+)  # of their own
 
 
 @dataclass
@@ -91,6 +99,8 @@ class Planner:
                 changing[step.key] = changed_by
                 by_data.update([step.key] * has_new_data)
             reason = self._reason(observed, step, changed_by, reads) if step in wanted else None
+            if now is not None and not reason and step in wanted and observed.is_unadopted(step):
+                reason = Reason(Cause.UNADOPTED)  # a sensor does not wait, or it would miss the next late row
             # A check judges the table that is there, so it waits only for steps that were to run.
             waits = blocked if isinstance(step, Node) or not self._request.only_outdated else plan.waiting
             blocker = next((waits[need] for need in self._graph.needs[step] if need in waits), None)
@@ -110,7 +120,7 @@ class Planner:
                     plan.waiting[step] = blocker
             elif reason:
                 plan.steps[step] = reason
-                if changed_by or reason.cause is not Cause.COMMENTS:
+                if changed_by or reason.cause not in _SAME_ROWS:
                     changing[step.id] = step.id
                 if has_new_data or reason.cause not in _NO_NEW_DATA:
                     by_data.add(step.id)
@@ -119,7 +129,7 @@ class Planner:
             plan.unverified = {step for step in follow if step not in blocked}
         plan.standby = self._standby(observed, [step for step in plan.may_run if isinstance(step, Node)])
         for step in self._graph.in_order(plan.may_run):
-            if isinstance(step, Node) and step.key not in observed.missing:
+            if isinstance(step, Node) and (step.windows or step.key not in observed.missing):
                 self._plan_publish_checks(plan, step)
         return plan
 
@@ -150,7 +160,10 @@ class Planner:
     ) -> Reason | None:
         if step.id in self._request.done and not _is_left_undone(observed, step, changed_by):
             return None
-        if step in self.selected and not self._request.only_outdated and step.id not in self._request.done:
+        is_asked = not self._request.only_outdated and (
+            not self._request.span or (isinstance(step, Node) and step.windows)
+        )
+        if is_asked and step in self.selected and step.id not in self._request.done:
             return Reason(Cause.REQUESTED)
         ignores_data = step.refresh is Refresh.LIVE if isinstance(step, Node) else step.kind is CheckKind.UNIT
         if ignores_data and isinstance(step, Node) and changed_by:
@@ -230,6 +243,9 @@ def _backoff_end(observed: Observation, step: Step, inputs_will_change: bool) ->
         return 0
     if isinstance(step, Check):
         has_new_data = inputs_will_change or observed.inputs(step) != record.inputs
+    elif step.windows:  # one failed window does not keep the others waiting
+        has_new_data = inputs_will_change or observed.failure_hash(step) != record.failed_inputs
+        has_new_data |= bool(record.rejected) and observed.rejection_hash(step) != record.rejected
     else:
         has_new_data = bool(record.rejected) and (
             inputs_will_change or observed.rejection_hash(step) != record.rejected

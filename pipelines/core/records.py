@@ -17,6 +17,7 @@ _SINCE_FORMAT_2 = {
     "source_code",
     "implicit",
     "estimated",
+    "windows",
 }  # a record without these is stored as format 1
 MODEL_HOOKS, PROJECT_HOOKS = "model", "project"
 _FIRST_RETRY_SECONDS = 2
@@ -48,6 +49,7 @@ class Record:
     write: Mapping[str, Any] = field(default_factory=dict)
     # By `Input.name`, the value that each had. In a view's record, "" is one that only its readers compare.
     implicit: Mapping[str, str] | None = None
+    windows: Mapping[str, Any] = field(default_factory=dict)  # a `WindowState`, if it has windows
 
     def begun(self, code: str, *, creating: bool) -> Self:
         """The record to store while a build is under way."""

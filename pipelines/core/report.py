@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from pipelines.core.builder import Built, Verdict
 from pipelines.core.graph import Check, Node, Step
+from pipelines.core.window_plan import WindowState
 
 
 @dataclass(frozen=True)
@@ -51,3 +52,15 @@ class Listener:
     def checked(self, result: CheckResult) -> None: ...
 
     def failed(self, name: str, problem: str) -> None: ...
+
+    def windows_planned(self, node: Node, count: int) -> None: ...
+
+    def windows_built(self, node: Node, built: Built) -> None:
+        """Told of each window as it is published, except one that is reported through `built`."""
+
+    def window_failed(self, node: Node, number: int) -> None: ...
+
+    def windows_surveyed(
+        self, node: Node, before: WindowState, after: WindowState, built: Collection[int]
+    ) -> None:
+        """Told last. `built` has the windows that are now in place, or in a backfill, those that it has built."""

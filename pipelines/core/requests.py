@@ -3,7 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from pipelines.core.errors import UsageError
 from pipelines.core.graph import Check, CheckKind, Graph, Node, Step
+from pipelines.core.windows import Span, now
 
 _WITH_A_BUILD = (CheckKind.DATA, CheckKind.UNIT)
 
@@ -23,6 +25,7 @@ class Request:
     elsewhere: frozenset[str] = frozenset()  # checks that another part runs, once it has built their tables
     done: frozenset[str] = frozenset()  # steps that succeeded in an earlier attempt
     quick: bool = False  # large tables get a quick look in place of a scan
+    span: Span | None = None  # a backfill's range; steps with no windows then run only if out of date
 
     @property
     def ids(self) -> frozenset[str]:
@@ -57,6 +60,31 @@ def build_request(
     keys = graph.nodes if keys is None else keys
     assets = frozenset(key for key in keys if not graph.nodes[key].external)
     return Request(assets, _checks(graph, keys, _WITH_A_BUILD), full_refresh=full_refresh)
+
+
+def backfill_request(graph: Graph, request: Request, span: Span | None) -> Request:
+    """`request`, for a range if there is one. Raises UsageError unless some selected window is in it."""
+    if not span:
+        return request
+    if request.full_refresh:
+        raise UsageError(
+            "A full refresh of a range would drop every window outside it. Leave out --full-refresh, "
+            "or the range."
+        )
+    nodes = [graph.nodes[key] for key in sorted(request.assets)]
+    windowed = {node.key: node.windows for node in nodes if node.windows}
+    if not windowed:
+        which = f"{nodes[0].key} has no" if len(nodes) == 1 else "No selected model has"
+        raise UsageError(
+            f"{which} time windows, so --from and --to do not apply. Select a dbt microbatch model or an "
+            "incremental with a window, or leave out the range."
+        )
+    if not any(windowing.within(span, now()) for windowing in windowed.values()):
+        key, windowing = next(iter(windowed.items()))
+        raise UsageError(
+            f"No window is in that range. Those of {key} run from {windowing.begin:%Y-%m-%d %H:%M} to the present."
+        )
+    return replace(request, span=span, only_outdated=False)
 
 
 def sync_request(graph: Graph, keys: Collection[str] | None = None) -> Request:

@@ -15,6 +15,7 @@ from dagster import (
     AssetsDefinition,
     AssetSelection,
     AssetSpec,
+    BackfillPolicy,
     Config,
     In,
     JobDefinition,
@@ -36,7 +37,7 @@ from dagster._core.definitions.resource_annotation import TreatAsResourceParam
 from dagster._record import replace
 from dagster._utils.warnings import disable_dagster_warnings
 
-from pipelines.dagster_internals.patches import OP_TAG, install_patches
+from pipelines.dagster_internals.patches import OP_TAG, WINDOWS_KEY, install_patches
 
 __all__ = ["IMPLICIT_ASSET_JOB_NAME", "AssetCheckEvaluation", "AssetGraph", "TreatAsResourceParam"]
 
@@ -66,7 +67,9 @@ class _GraphAssets(AssetsDefinition):
     @staticmethod
     def dagster_internal_init(**fields: Any) -> AssetsDefinition:
         """Dagster makes every subset and every altered copy with this."""
-        is_customized = fields["hook_defs"] or any(spec.partitions_def for spec in fields["specs"])
+        is_customized = fields["hook_defs"] or any(
+            spec.partitions_def and WINDOWS_KEY not in spec.metadata for spec in fields["specs"]
+        )
         if is_customized and fields["node_def"].tags[OP_TAG] == STANDARD:
             fields["node_def"] = node = copy(fields["node_def"])
             node._tags = {**node.tags, OP_TAG: CUSTOMIZED}
@@ -130,6 +133,7 @@ def subsettable_assets(
         keys_by_output_name=outputs,
         check_specs_by_output_name=checks,
         can_subset=True,
+        backfill_policy=BackfillPolicy.single_run() if any(spec.partitions_def for spec in specs) else None,
     )
 
 

@@ -21,6 +21,7 @@ from dagster import (
     JobDefinition,
     ResourceDefinition,
 )
+from dagster._core.definitions.assets.job import asset_job
 from dagster._core.execution import resources_init
 from dagster._core.execution.context.system import StepExecutionContext
 from dagster._core.execution.plan import execute_plan
@@ -33,6 +34,7 @@ from pipelines.dagster_internals.retries import events_of_retried_runs
 
 OP_TAG = "pipelines/op"
 WRAPPER_KEY = "pipelines_steps"
+WINDOWS_KEY = "time_windows"  # in the metadata of an asset whose partitions are its own windows
 WITHOUT_HOOKS = StepSuccessData(
     duration_ms=0.0
 )  # for a step that ends well although its code did not succeed
@@ -165,6 +167,15 @@ def install_patches() -> None:
         is_due = not any(event.event_specific_data is WITHOUT_HOOKS for event in events)
         return trigger_hooks(context, events) if is_due else iter(())
 
+    def common_partitions(graph: Any, keys: Any, allow_different: bool, required: Any = None) -> Any:
+        """A windowed model needs no partition to run, so it may share a job with any other asset."""
+        keys = list(keys)
+        if len({graph.get(key).partitions_def for key in keys} - {None} | {required} - {None}) > 1:
+            keys = [key for key in keys if WINDOWS_KEY not in graph.get(key).metadata or allow_different]
+        return infer_partitions(graph, keys, allow_different, required)
+
+    infer_partitions = asset_job._infer_and_validate_common_partitions_def
+    asset_job._infer_and_validate_common_partitions_def = common_partitions  # type: ignore[assignment]
     execute_plan._trigger_hook = trigger_due_hooks  # type: ignore[assignment]
     JobDefinition.get_required_resource_defs = required_with_wrapper  # type: ignore[method-assign, assignment]
     ExecutionPlan.start = start_by_output  # type: ignore[method-assign, assignment]

@@ -3,10 +3,10 @@
 import re
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from logging import LogRecord
-from typing import Any
+from typing import Any, NamedTuple
 
 from dagster import (
     AssetCheckEvaluation,
@@ -44,6 +44,14 @@ __all__ = ["DagsterAssetCheckFailedError", "StepExecutionContext"]
 Key = AssetKey | AssetCheckKey
 _POOL_POLL_SECONDS = 0.2
 _FAILED_AGAIN = "This has failed an earlier run already."
+
+
+class PartitionResult(NamedTuple):
+    """A result that is about some of an asset's partitions."""
+
+    result: MaterializeResult | AssetMaterialization
+    partitions: Sequence[str]
+    has_provenance: bool
 
 
 class RunStep:
@@ -185,7 +193,16 @@ class RunStep:
         assert self.assets_def
         context.log.addFilter(_is_not_about_missing_outputs)
         for result in results:
-            if isinstance(result, MaterializeResult):
+            if isinstance(result, PartitionResult):
+                [whole] = self.report([result.result])
+                tags = (
+                    whole.tags if result.has_provenance else {DATA_VERSION_TAG: whole.tags[DATA_VERSION_TAG]}
+                )
+                for partition in result.partitions:
+                    yield AssetMaterialization(
+                        whole.asset_key, whole.description, whole.metadata, partition, tags
+                    )
+            elif isinstance(result, MaterializeResult):
                 assert result.asset_key
                 name = self.assets_def.get_output_name_for_asset_key(result.asset_key)
                 with disable_dagster_warnings():

@@ -9,6 +9,7 @@ from pipelines.core.cancellation import on_cancel
 from pipelines.core.errors import UsageError
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Node
+from pipelines.core.windows import now
 from pipelines.diff.compare import compare, require_columns
 from pipelines.diff.difference import Difference
 from pipelines.state.observer import Observer
@@ -73,6 +74,7 @@ def _build(run: RunContext, node: Node) -> None:
         code_changed=False,
         detail={},
         job_key=uuid.uuid4().hex,
+        batch=node.windows and node.windows.whole(now()),
     )
     with run.workspace.engine(node.engine).hold(), on_cancel(builder.cancel), builder.session([node], []):
         builder.build(node, attempt)

@@ -62,7 +62,7 @@ class AssetBuild:
     def is_already_written(self, reason: Reason) -> bool:
         """Whether the table is already as this build would leave it. Building again might double its rows."""
         node, before = self._node, self._before
-        if before.creating or reason.cause in _MUST_BUILD:
+        if before.creating or reason.cause in _MUST_BUILD or self._observed.is_unadopted(node):
             return False
         if before.building:
             return has_landed(before, self._mark)
@@ -236,5 +236,6 @@ class AssetBuild:
             source_code=self._observed.graph.source_code(node),
             estimated=built.estimated or self._observed.reads_estimate(node),
             detail=built.detail,
+            windows=before.windows if node.windows else {},
             hooks=[MODEL_HOOKS] * built.hooks_follow + [PROJECT_HOOKS] * self._builder.has_closing_hooks,
         )

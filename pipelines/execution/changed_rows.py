@@ -28,7 +28,7 @@ class StagedKeys:
         self._staging = ""
         # The transfers that can use the keys, with their own. An update must leave such a key as it is.
         self._keys: dict[Node, Sequence[str]] = {}
-        if observed.is_quick and node.key in observed.hints and node.incremental and not node.in_batches:
+        if observed.is_quick and node.key in observed.hints and node.incremental and not node.windows:
             for child in map(graph.nodes.__getitem__, graph.children[node.key]):
                 transfer = run.workspace.config.transfers.get(child.key)
                 key = transfer.key if transfer else ()

@@ -1,6 +1,5 @@
 """Takes a run's claimed steps through their builders. Independent groups of steps run at the same time."""
 
-import threading
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -27,8 +26,6 @@ class Dispatcher:
         self._queue = queue
         self._pipeline = pipeline
         self._overlap = Overlap(run, plan, pipeline.outcomes.observed.missing)
-        engines = run.workspace.config.engines
-        self._threads = {name: threading.Semaphore(engine.threads) for name, engine in engines.items()}
         self._is_stopping = False
 
     def run(self) -> None:
@@ -115,6 +112,6 @@ class Dispatcher:
             wait(running)
 
     def _run_step(self, builder: Builder, step: Step) -> bool:
-        with self._threads[step.engine]:  # an engine's groups share its threads
+        with self._pipeline.threads[step.engine]:
             stop_if_cancelled()
             return self._pipeline.run(builder, step)

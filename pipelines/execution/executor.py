@@ -80,6 +80,7 @@ class Execution:
             request.assets,
             request.full_refresh,
             writable,
+            request.span,
         )
         self._cancellation = workspace.cancellation()
         self._running: Future[Report] | None = None

@@ -32,7 +32,7 @@ class Outcomes:
         listener: Listener,
     ) -> None:
         self._run = run
-        self._listener = listener
+        self.listener = listener
         self.observed = observed
         self.report = report
         self.observer = Observer(run.workspace, run.names)
@@ -171,7 +171,7 @@ class Outcomes:
     # Report
 
     def report_start(self, step: Step) -> None:
-        self._listener.started(step)
+        self.listener.started(step)
 
     def report_build(self, node: Node, built: Built) -> None:
         engine, relation = self._run.workspace.engine(node.engine), self._run.names.relation(node.key)
@@ -184,12 +184,12 @@ class Outcomes:
                 size = {} if rows is None else {"row_count": rows}
                 built = replace(built, metadata={**size, **built.metadata}, columns=engine.columns(relation))
         self.report.built[node.key] = built
-        self._listener.built(node, built)
+        self.listener.built(node, built)
 
     def _report_check(self, result: CheckResult) -> None:
         self.report.checks[result.check.id] = result
-        self._listener.checked(result)
+        self.listener.checked(result)
 
     def report_failure(self, name: str, problem: str) -> None:
         self.report.failed[name] = problem
-        self._listener.failed(name, problem)
+        self.listener.failed(name, problem)

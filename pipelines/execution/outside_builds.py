@@ -86,6 +86,9 @@ class OutsideBuilds:
             lacks_rows = bool(build.partial) and build.partial != "clone"
             creating = node.incremental and not keeps_rows and (lacks_rows or node.in_batches)
             mark = mark.begun(node.code_hash, creating=creating)
+        # The windows' records do not follow this build. They go with the old table, and otherwise stand.
+        kept = before.windows if keeps_rows else {}
+        mark = replace(mark, windows=kept and {**kept, "unsure": True})
         with self._lock:
             self._under_way.add(node)
             self._changed.clear()
@@ -103,6 +106,7 @@ class OutsideBuilds:
                     first_code=before.first_code if keeps_rows else node.code_hash,
                     source_code=observed.graph.source_code(node),
                     detail=before.detail,
+                    windows=kept and {**kept, "due": True},
                 )
                 self._records.write({node: record})
 

@@ -1,5 +1,6 @@
 """The phases of one step: decide, prepare, build, check, publish, record, report."""
 
+import threading
 import traceback
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -15,12 +16,14 @@ from pipelines.core.planner import Plan, Planner
 from pipelines.core.records import PROJECT_HOOKS, Record
 from pipelines.core.report import CheckResult
 from pipelines.core.secrets import redact
+from pipelines.core.window_plan import WindowState
 from pipelines.execution.build import AssetBuild
 from pipelines.execution.clones import ProductionClones
 from pipelines.execution.landing import note_before_build
 from pipelines.execution.outcomes import Outcomes
 from pipelines.execution.publish_checks import Rejected, run_check
 from pipelines.execution.source_readings import SourceReadings, StepReading
+from pipelines.execution.window_build import WindowedBuild
 
 
 class StepPipeline:
@@ -38,6 +41,9 @@ class StepPipeline:
         self._readings = SourceReadings(run, outcomes.observed)
         self._clones = ProductionClones(run, outcomes)
         self._marks: dict[Step, Record] = {}
+        engines = run.workspace.config.engines
+        # An engine's steps and windows share its threads.
+        self.threads = {name: threading.Semaphore(engine.threads) for name, engine in engines.items()}
 
     def run(self, builder: Builder, step: Step) -> bool:
         """Returns whether the steps after this one may run."""
@@ -102,7 +108,9 @@ class StepPipeline:
     ) -> Iterator[None]:
         """Opens a builder. Builds that are not atomic are stored as under way, in case the run is killed."""
         self._clones.make(nodes)
-        marks: dict[Step, Record] = {node: self._mark(node) for node in nodes if not builder.is_atomic(node)}
+        marks: dict[Step, Record] = {
+            node: self._mark(node) for node in nodes if not (node.windows or builder.is_atomic(node))
+        }
         self._marks.update(marks)
         with self.outcomes.recorder.building(marks, engines):
             closing = False
@@ -119,8 +127,7 @@ class StepPipeline:
                 self.outcomes.record_passed_hooks(node, PROJECT_HOOKS)
 
     def _mark(self, node: Node) -> Record:
-        creating = node.key in self._observed.missing or (node.in_batches and self._run.refreshes(node))
-        mark = self._observed.record(node).begun(node.code_hash, creating=creating)
+        mark = self._observed.record(node).begun(node.code_hash, creating=node.key in self._observed.missing)
         return replace(mark, write=note_before_build(self._observer, self._observed, node))
 
     def _build(self, builder: Builder, node: Node, reason: Reason) -> None:
@@ -129,10 +136,14 @@ class StepPipeline:
         reading, mark = StepReading(self._readings, node), self._marks.get(node)
         build = AssetBuild(self._run, self.outcomes, builder, node, claim, reading, mark)
         claim.verify()
+        checks = self._plan.publish_checks.get(node, ())
         if build.is_already_written(reason):
             build.resume()
+        elif node.windows:
+            windowed = WindowedBuild(self._run, self.outcomes, builder, node, claim, reading)
+            windowed.run(reason, checks, self.threads[node.engine])
         else:
-            build.run(reason, self._plan.publish_checks.get(node, ()))
+            build.run(reason, checks)
 
     def _check(self, builder: Builder, check: Check) -> CheckResult:
         self.outcomes.checked_signals.before_check(check)
@@ -148,5 +159,9 @@ class StepPipeline:
         )
         if ran := self._observed.graph.steps([*report.built, *report.checks]):
             self._readings.mark_stale_if_changed(ran, self.outcomes.recorder)
+        if self._run.span and report.ok:  # until then, the same command goes on where this one stopped
+            for node in (step for step in self._plan.steps if self._observed.record(step).windows):
+                state = replace(WindowState.of(self._observed.record(node).windows), backfill=())
+                self.outcomes.recorder.put(node, replace(self._observed.record(node), windows=state.stored))
         with suppress(EngineError):
             self.outcomes.recorder.flush()

@@ -7,10 +7,12 @@ from contextlib import contextmanager
 from textwrap import indent
 
 from tabulate import tabulate
+from tqdm import tqdm
 
 from pipelines.core.builder import Built
 from pipelines.core.graph import Node, Step
 from pipelines.core.report import CheckResult, Listener, Report
+from pipelines.core.window_plan import WindowState
 
 _STILL_RUNNING_SECONDS = 10
 
@@ -36,8 +38,11 @@ def check_outcome(ran: CheckResult) -> str:
 class Progress(Listener):
     """Prints a line for each step, and passes everything on."""
 
-    def __init__(self, show: Callable[[str], None], onward: Listener) -> None:
+    def __init__(self, show: Callable[[str], None], onward: Listener, *, in_terminal: bool = False) -> None:
+        """`in_terminal`, a bar is drawn over itself. Otherwise it gets a line for each tenth."""
         self._show = show
+        self._in_terminal = in_terminal
+        self._windows: dict[str, list[int]] = {}  # how many are done, and of how many
         self._onward = onward
         self._total = 0
         self._done = 0
@@ -52,7 +57,8 @@ class Progress(Listener):
         def remind() -> None:
             while not finished.wait(_STILL_RUNNING_SECONDS):
                 for step, since in list(self._running.items()):
-                    if (seconds := time.monotonic() - since) > _STILL_RUNNING_SECONDS:
+                    has_bar = self._in_terminal and step in self._windows
+                    if (seconds := time.monotonic() - since) > _STILL_RUNNING_SECONDS and not has_bar:
                         self._show(f"  still running after {seconds:.0f} s: {step}")
 
         threading.Thread(target=remind, daemon=True).start()
@@ -85,10 +91,12 @@ class Progress(Listener):
         self._onward.started(step)
 
     def built(self, node: Node, built: Built) -> None:
-        rows = built.metadata.get("row_count")
-        self._finish(
-            node.key, "built", f" ({'' if rows is None else f'{rows:,} rows, '}{built.seconds:.2f} s)"
-        )
+        self._advance(node, len(built.windows))
+        counts = {"window": built.metadata.get("windows"), "row": built.metadata.get("row_count")}
+        sizes = [
+            f"{n:,} {name}{'s' * (n != 1 or name == 'row')}" for name, n in counts.items() if n is not None
+        ]
+        self._finish(node.key, "built", f" ({', '.join([*sizes, f'{built.seconds:.2f} s'])})")
         self._onward.built(node, built)
 
     def checked(self, ran: CheckResult) -> None:
@@ -103,3 +111,36 @@ class Progress(Listener):
     def failed(self, step: str, problem: str) -> None:
         self._finish(step, "FAILED", f"\n{indent(problem, '    ')}")
         self._onward.failed(step, problem)
+
+    def windows_planned(self, node: Node, count: int) -> None:
+        if count > 1:
+            self._windows[node.key] = [0, count]
+            self._advance(node, 0)
+
+    def windows_built(self, node: Node, built: Built) -> None:
+        self._advance(node, len(built.windows))
+        self._onward.windows_built(node, built)
+
+    def window_failed(self, node: Node, number: int) -> None:
+        self._advance(node, 1)
+        self._onward.window_failed(node, number)
+
+    def windows_surveyed(
+        self, node: Node, before: WindowState, after: WindowState, built: Collection[int]
+    ) -> None:
+        self._windows.pop(node.key, None)
+        self._running.pop(node.key, None)
+        self._onward.windows_surveyed(node, before, after, built)
+
+    def _advance(self, node: Node, windows: int) -> None:
+        with self._lock:
+            if not (counts := self._windows.get(node.key)):
+                return
+            counts[0] += windows
+            (done, total), seconds = counts, time.monotonic() - self._running.get(node.key, 0)
+            form = "  |{bar:20}| {n}/{total} windows of {desc}, {remaining} left"
+            bar = tqdm.format_meter(done, total, seconds, prefix=node.key, ascii=True, bar_format=form)
+            if self._in_terminal:
+                self._show(f"{bar}\r")
+            elif done * 10 // total > (done - windows) * 10 // total:
+                self._show(bar)

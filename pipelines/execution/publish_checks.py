@@ -16,11 +16,15 @@ from pipelines.execution.builders import StepGroup
 class Rejected(PipelinesError):
     """A new version failed a check, so it must not be published."""
 
-    def __init__(self, failed: Sequence[Check]) -> None:
+    def __init__(
+        self, failed: Sequence[Check], message: str = "", results: Sequence[CheckResult] = ()
+    ) -> None:
         super().__init__(
-            f"The new version failed {', '.join(check.name for check in failed)}, so it was not published. "
+            message
+            or f"The new version failed {', '.join(check.name for check in failed)}, so it was not published. "
             "Readers still have the earlier version."
         )
+        self.results = results
 
 
 def run_check(builder: Builder, check: Check, staged: Mapping[str, Relation] | None = None) -> CheckResult:
@@ -44,6 +48,7 @@ class PublishChecks(ExitStack):
         self._builders = {StepGroup.of(node): builder}
         self._after_rollback = ExitStack()
         self.results: list[CheckResult] = []
+        self._tolerated: dict[Check, int] = {}  # how many failing rows the published table has already
 
     def open_other_projects(self) -> None:
         """Their hooks use connections of their own, which would wait for the build's locks."""
@@ -60,7 +65,7 @@ class PublishChecks(ExitStack):
 
     def run(self, staged: Relation | None, key: str | None = None) -> None:
         """Raises Rejected if a check fails. `staged` stands for `key`, by default the asset being built."""
-        self.results, failed = [], list[Check]()
+        self.results, failed, rows = [], list[Check](), dict[Check, int]()
         for check in self.checks:
             if any(other.id in check.gates for other in failed):
                 continue
@@ -69,14 +74,31 @@ class PublishChecks(ExitStack):
             )
             if staged and not key and not result.is_error and self._read_old_version(result):
                 continue  # so it runs again after the publish
+            if result.is_error and self.tolerates(result):
+                rows[check] = result.verdict.failing_rows or 0
+                continue  # so it runs again once all the windows are built
             self.results.append(result)
             failed += [check] * result.is_error
             if result.verdict.errored:  # the engine may have aborted the transaction
-                raise Rejected(failed)
+                raise Rejected(failed, results=self.results)
         if failed:
             for group, builder in self._builders.items():
                 self._after_rollback.enter_context(builder.keeping_failures(self._checks_of(group)))
-            raise Rejected(failed)
+            raise Rejected(failed, results=self.results)
+        self._tolerated = {check: rows[check] for check in self._tolerated if check in rows}
+
+    def tolerate_present_failures(self) -> None:
+        """From now on, a check rejects a version only if it has more failing rows than the published one."""
+        results = (run_check(self._builders[StepGroup.of(check)], check) for check in self.checks)
+        self._tolerated = {
+            result.check: result.verdict.failing_rows or 0 for result in results if result.is_error
+        }
+
+    def tolerates(self, result: CheckResult) -> bool:
+        rows = result.verdict.failing_rows
+        return (
+            rows is not None and not result.verdict.errored and rows <= self._tolerated.get(result.check, -1)
+        )
 
     def _read_old_version(self, result: CheckResult) -> bool:
         """A dbt test that finds its table by hand or in `graph` gets the published one."""

@@ -25,6 +25,8 @@ class BuildConfig(Config):
         default=False, description="Skip what is up to date, unless this is a full refresh."
     )
     excluded_checks: list[str] = Field(default=[], description="KEY:NAME of checks that guard no build.")
+    windows_from: str | None = Field(default=None, description="Backfill the time windows from this time.")
+    windows_to: str | None = Field(default=None, description="Backfill up to, but not including, this time.")
 
 
 def asset_key(graph: Graph, key: str) -> AssetKey:
@@ -64,6 +66,12 @@ def run_config(graph: Graph, request: Request) -> dict[str, Any]:
     config: dict[str, Any] = {"full_refresh": request.full_refresh, "only_outdated": request.only_outdated}
     if request.excluded:
         config["excluded_checks"] = sorted(request.excluded)
+    if request.span:
+        config |= {
+            name: time.isoformat()
+            for name, time in zip(("windows_from", "windows_to"), request.span, strict=True)
+            if time
+        }
     return {"ops": {name: {"config": config} for name in steps_by_op(graph, graph.steps(request.ids))}}
 
 

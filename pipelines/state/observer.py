@@ -72,6 +72,7 @@ class Observer:
             views = (node for key in read if (node := graph.nodes[key]).refresh is Refresh.LIVE)
             adopt_earlier_records(reader, {*steps, *views})
         reader.look(steps, quick=quick)
+        observed.unverified.update(step.id for step in steps if observed.is_unadopted(step))
         for node in () if quick else graph.source_checks:
             before = (graph.nodes[key] for key in graph.upstream([node.key])) if node in steps else ()
             if before and not any(
@@ -107,15 +108,21 @@ class Observer:
         stop_if_cancelled()
         config, engine = self._workspace.config, self._workspace.engine(node.engine)
         if not node.has_table:  # a source may read files in place of a table
-            folder = config.folder_of(node.project)
-            sql = node.sql if node.external else ""
-            if sql and self._names.schemas and engine.files_folder:
-                sql = BranchFiles(engine, self._names).rewrite(sql, {}, folder)
-            return sql and engine.signals.read_files(sql, folder)
+            sql = self.files_query(node)
+            return sql and engine.signals.read_files(sql, config.folder_of(node.project))
         stream = config.streams.get(node.key)
         return engine.signals.read(
             self._names.relation(node.key), subscription=stream.subscription if stream else None
         )
+
+    def files_query(self, node: Node) -> str:
+        """What a source with no table reads, if anything."""
+        engine, sql = self._workspace.engine(node.engine), node.sql if node.external else ""
+        if sql and self._names.schemas and engine.files_folder:
+            return BranchFiles(engine, self._names).rewrite(
+                sql, {}, self._workspace.config.folder_of(node.project)
+            )
+        return sql
 
     def arrival(self, node: Node) -> str | None:
         """As in `Observation`, with no scan of a large table. None if the table does not exist."""

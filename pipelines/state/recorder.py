@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pipelines.core.graph import Step
 from pipelines.core.observation import Observation
 from pipelines.core.records import Record
-from pipelines.state.records import StepRecords
+from pipelines.state.records import Parts, StepRecords
 
 _FLUSH_SECONDS = 2
 _BILLED_FLUSH_SECONDS = 30
@@ -58,10 +58,10 @@ class Recorder:
             (batch.steps.discard if is_stored else batch.steps.add)(step)
             self._marked.discard(step)
 
-    def write(self, records: Mapping[Step, Record]) -> None:
+    def write(self, records: Mapping[Step, Record], parts: Parts | None = None) -> None:
         """Stores records now, in this thread's transaction if it has one. The observation is not changed."""
         if self._store:
-            self._store.write(records)
+            self._store.write(records, parts)
 
     def flush(self, engines: Collection[str] | None = None) -> None:
         """Stores what is unwritten on these engines, or on all."""

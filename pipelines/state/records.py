@@ -10,6 +10,9 @@ from pipelines.core.records import Record
 from pipelines.core.workspace import WorkspaceView
 
 ASSET_PREFIX = "asset:"
+_MOST_IN_A_WRITE = 1000
+
+Parts = Mapping[Step, Mapping[str, str]]  # other records, by name, that a step's claim covers
 
 
 class StepRecords:
@@ -37,17 +40,20 @@ class StepRecords:
                 found |= {step: Record(record.version) for step, record in records.items()}
         return found
 
-    def write(self, records: Mapping[Step, Record]) -> None:
+    def write(self, records: Mapping[Step, Record], parts: Parts | None = None) -> None:
         """Joins this thread's transaction, if it has one."""
-        for name, steps in by_engine(records).items():
-            engine, bodies = (
-                self._workspace.engine(name),
-                {_name(step): records[step].encode() for step in steps},
-            )
+        parts = parts or {}
+        for name, steps in by_engine({*records, *parts}).items():
+            engine = self._workspace.engine(name)
+            bodies = [item for step in steps for item in parts.get(step, {}).items()]
+            bodies += [(_name(step), records[step].encode()) for step in steps if step in records]
+            size = _MOST_IN_A_WRITE if parts else len(bodies)
             with engine.transaction():
                 if claim := self._claims.get(name):
                     claim.fence([step.id for step in steps])
-                engine.records.write(self._names.state_schema(name), bodies)
+                # Without transactions, a step's record is never in place before its parts are.
+                for start in range(0, len(bodies), size):
+                    engine.records.write(self._names.state_schema(name), dict(bodies[start : start + size]))
 
 
 def production_records(engine: Engine, steps: Iterable[Step]) -> dict[Step, Record] | None:

@@ -38,7 +38,7 @@ class DuckDBSignals(Signals):
     """A signal covers a table's columns, its row count and sums of its rows' hashes."""
 
     engine: "DuckDBEngine"
-    is_extended = knows_outside_writes = True
+    is_extended = knows_outside_writes = has_slices = True
 
     def __init__(self, engine: "DuckDBEngine", file: SharedFile) -> None:
         super().__init__(engine)
@@ -78,6 +78,21 @@ class DuckDBSignals(Signals):
 
     def sums(self, relation: Relation, where: str) -> Sums:
         return self._checksum(f"SELECT * FROM {self.engine.render(relation)} AS t WHERE {where}")
+
+    def unix_time(self, time: str) -> str:
+        return f"epoch({time})"
+
+    def row_checksum(self, columns: Mapping[str, str]) -> str:
+        kinds = {self.engine.quote(name): kind for name, kind in columns.items()}
+        plain = [f"{c}::VARCHAR" if re.search(_HASHED_AS_TEXT, kinds[c]) else c for c in kinds]
+        return _hash(
+            [*plain, *(_exact(c, kinds[c]) for c in kinds if not re.fullmatch(_HASHED_EXACTLY, kinds[c]))]
+        )
+
+    def columns_of(self, source: Relation | str) -> dict[str, str]:
+        if isinstance(source, Relation):
+            return super().columns_of(source)
+        return {row["column_name"]: row["column_type"] for row in self.engine.query(f"DESCRIBE {source}")}
 
     def _checksum(self, sql: str) -> Sums:
         with self.engine.session() as cursor:

@@ -82,7 +82,7 @@ class PostgresSignals(Signals):
     """Scans a table's row versions, or a view's values. A table is not scanned again until a commit."""
 
     engine: WireEngine
-    is_extended = knows_outside_writes = True
+    is_extended = knows_outside_writes = has_slices = True
 
     def __init__(self, engine: WireEngine) -> None:
         super().__init__(engine)
@@ -105,6 +105,13 @@ class PostgresSignals(Signals):
     def sums(self, relation: Relation, where: str) -> Sums:
         table = self.engine.render(relation)
         return self._scan(table, self.engine.query(_DESCRIBE, {"table": table})[0], where)
+
+    def unix_time(self, time: str) -> str:
+        return f"date_part('epoch', {time})"
+
+    def row_checksum(self, columns: Mapping[str, str]) -> str:
+        """Of values, and not of row versions, so that a table which is loaded again touches no window."""
+        return f"hashtextextended(ROW({', '.join(map(self.engine.quote, columns))})::text, 0)"
 
     def commits(self) -> str:
         return self.engine.query(f"SELECT concat({_SERVER}, ' ', pg_current_snapshot()) AS at")[0]["at"]

@@ -18,6 +18,7 @@ class RisingWaveSignals(Signals):
     """A signal covers a table's columns, its row count and a sum of its rows' digests."""
 
     engine: WireEngine
+    has_slices = True
 
     def __init__(self, engine: WireEngine) -> None:
         super().__init__(engine)
@@ -40,6 +41,12 @@ class RisingWaveSignals(Signals):
             shape = (subscription, frozenset(row["id"] for row in listed), *columns.items())
             watched = subscription and self.subscriptions.signal(relation, subscription, shape, checksum)
             return watched or checksum(link)
+
+    def unix_time(self, time: str) -> str:
+        return f"extract(epoch FROM {time})"
+
+    def row_checksum(self, columns: Mapping[str, str]) -> str:
+        return as_number(digest(self.engine, columns))
 
     def _checksum(self, relation: Relation, columns: Mapping[str, str], link: Link) -> str:
         digests = f"SELECT {digest(self.engine, columns)} AS d FROM {self.engine.render(relation)}"

@@ -12,6 +12,7 @@ from pipelines.core.builder import SAMPLE_ROWS, Attempt, Builder, Built, RunCont
 from pipelines.core.errors import PipelinesError, UsageError
 from pipelines.core.graph import Check, Node, Relation
 from pipelines.core.naming import Names
+from pipelines.core.windows import Batch
 from pipelines.sql.guard import Guard
 from pipelines.sql.scripts import script_of, split_query, terminated
 from pipelines.tools.dataform.actions import Action, Actions
@@ -19,6 +20,7 @@ from pipelines.tools.dataform.backend import Backend
 from pipelines.tools.dataform.resolver import Resolver
 from pipelines.tools.dataform.tables import TableBuild
 from pipelines.tools.dataform.unit_tests import run_unit_test
+from pipelines.tools.dataform.windows import in_window
 
 if TYPE_CHECKING:
     from pipelines.tools.dataform.notebooks import NotebookRun
@@ -81,6 +83,8 @@ class SqlxBuilder(Builder):
         existing = kinds.pop(relation) if relation in kinds else self._engine.kind(relation)
         # As in Dataform, what an operation made earlier in this run does not count as history.
         build = TableBuild.plan(action, relation, existing, attempt.full_refresh or not attempt.exists)
+        if node.windows and attempt.batch:
+            build = in_window(build, node.windows, attempt.batch.windows[0])
         self._resolver.guard(self._guard, action, script_of(build.before, build.query, build.after))
         if build.incremental and attempt.full_refresh:
             self.run.log(f"{node.key} is protected, so it keeps its rows through a full refresh.")
@@ -118,7 +122,7 @@ class SqlxBuilder(Builder):
             sample = backend.rows(query, limit=SAMPLE_ROWS) if failing else []
         return Verdict(not failing, failing, sample, inputs=check.implicit)
 
-    def estimate_bytes(self, node: Node) -> int | None:
+    def estimate_bytes(self, node: Node, batch: Batch | None = None) -> int | None:
         action, relation = self._actions.by_id[node.native_id], self.run.names.relation(node.key)
         if not self._engine.capabilities.billed or action.spec.get("jitCode"):
             return None
@@ -128,6 +132,8 @@ class SqlxBuilder(Builder):
         if action.kind not in ("table", "incremental", "materialized_view"):
             return None
         build = TableBuild.plan(action, relation, self._engine.kind(relation), self.run.full_refresh)
+        if node.windows and batch:
+            build = in_window(build, node.windows, batch.windows[0])
         return self._backend.estimate_bytes(build.before + build.query)
 
     def cancel(self) -> None:

@@ -11,6 +11,7 @@ from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Check, CheckKind, Column, Docs, Fragment, Node, Refresh, check_id
 from pipelines.tools.dataform.actions import Action, Actions
 from pipelines.tools.dataform.implicit import ImplicitInputs
+from pipelines.tools.dataform.windows import windowing_of, without_own_bounds
 
 _CHECK_KINDS = {"assertion": CheckKind.DATA, "test": CheckKind.UNIT}
 # Changing one of these does not change a table's rows, so they are left out of its code hash.
@@ -153,7 +154,7 @@ class FragmentBuilder:
             action.kind == "materialized_view" and self.actions.translated
         )
         deps, gates = ((), ()) if external else self._links(action)
-        spec = action.spec
+        spec, windows = action.spec, None if external else windowing_of(action, deps)
         return Node(
             key=action.key,
             kind="disabled" if action.disabled else action.kind,
@@ -165,7 +166,10 @@ class FragmentBuilder:
             deps=deps,
             gates=gates,
             code_hash=_code_hash(action),
-            implicit=() if external else self.implicit.of(action),
+            implicit=()
+            if external
+            else self.implicit.of(without_own_bounds(action, windows) if windows else action),
+            windows=windows,
             also_writes=() if external else self.implicit.written_by(action),
             clock_interval=model_clock_interval(_tagged(action, "clock_interval"), action.file),
             unique_key=action.unique_key,

@@ -23,6 +23,9 @@ class TableBuild:
     before: str  # the pre-operations, as one script
     query: str
     after: str  # the post-operations
+    window: tuple[str, str, str] | None = (
+        None  # SQL for the time column and bounds of the rows that it replaces
+    )
 
     @classmethod
     def plan(cls, action: Action, relation: Relation, existing: str | None, full_refresh: bool) -> Self:
@@ -42,6 +45,11 @@ class TableBuild:
             query,
             script_of(trailing, *spec.get(after, ())),
         )
+
+    def in_window(self, alias: str) -> str:
+        assert self.window
+        column, start, end = self.window
+        return f"{alias}.{column} >= {start} AND {alias}.{column} < {end}"
 
     @property
     def stored_as(self) -> str:

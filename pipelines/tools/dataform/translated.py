@@ -121,6 +121,8 @@ class TranslatedBackend(Backend[Engine]):
         for name in change.dropped:
             engine.execute(f"ALTER TABLE {table} DROP COLUMN {engine.quote(name)}")
         draft.after_altering()
+        if build.window:
+            script.run(f"DELETE FROM {_TARGET} AS old WHERE {build.in_window('old')}")
         if count:
             if not (change.added or change.dropped or build.overwrites_partitions):
                 draft.attempt.before_merging(stage)
@@ -178,7 +180,7 @@ class TranslatedBackend(Backend[Engine]):
 
 def _merge_statements(build: TableBuild, columns: list[str]) -> str:
     target, stage = str(_TARGET), str(_STAGE)
-    if build.overwrites_partitions:
+    if build.overwrites_partitions and not build.window:
         partition, (old, new) = build.action.bigquery["partitionBy"], build.aliases
         return (
             f"DELETE FROM {target} AS {old} "

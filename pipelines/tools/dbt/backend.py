@@ -58,6 +58,9 @@ class DbtBackend:
     adapter_overrides: ClassVar[AdapterOverrides] = AdapterOverrides()
     # Whether it uses dbt only through `NodeRunner`, on a lent connection, so that other projects can overlap.
     steps_aside: ClassVar[bool] = False
+    # Whether it honours `Batch.replaces`, and whether several windows of one model can be under way.
+    replaces_windows: ClassVar[bool] = False
+    builds_windows_at_once = False
     # The fields of the adapter's response that are shown with a build.
     reported: ClassVar[tuple[str, ...]] = ("rows_affected",)
 

@@ -10,6 +10,7 @@ from pipelines.core.engine import Row
 from pipelines.core.errors import PipelinesError, UsageError
 from pipelines.core.graph import Check, CheckKind, Node, Relation, Step
 from pipelines.core.implicit import Input, InputList
+from pipelines.core.windows import Batch
 from pipelines.tools.dbt.backend import backend_of, profile_inputs
 from pipelines.tools.dbt.dialect import DIALECT
 from pipelines.tools.dbt.internals.tracing import tracing
@@ -60,7 +61,8 @@ class DbtBuilder(Builder):
             attempt.inputs.add(DIALECT)
         for read in profile_inputs(self._settings, node):
             attempt.inputs.add(read)
-        with tracing(trace := Trace(self._scope, node.native_id, attempt.inputs)):
+        trace = Trace(self._scope, node.native_id, attempt.inputs)
+        with tracing(trace), self._session.runner.in_batch(node, attempt.batch):
             built = self._backend.build(node, attempt)
         self._rewritten[node] = trace.rewritten()
         return built
@@ -143,8 +145,12 @@ class DbtBuilder(Builder):
             return self._backend.rows(f"select * from (\n{sql}\n) as failing limit {SAMPLE_ROWS}")
         return []
 
-    def estimate_bytes(self, node: Node) -> int | None:
-        return self._backend.estimate_bytes(node)
+    def windows_at_once(self, node: Node) -> int:
+        return self._session.engine.settings.threads if self._backend.builds_windows_at_once else 1
+
+    def estimate_bytes(self, node: Node, batch: Batch | None = None) -> int | None:
+        with self._session.runner.in_batch(node, batch):
+            return self._backend.estimate_bytes(node)
 
     def cancel(self) -> None:
         self._backend.cancel()

@@ -40,6 +40,7 @@ class ParseInputs:
     warnings_fail: bool  # `warn_error` applies to tests
     # By source: its `loaded_at_query` rendered and split at `this`, or the error from rendering it.
     freshness_queries: Mapping[str, tuple[str, ...] | str]
+    runs_batches: bool = True  # False if the project has a microbatch strategy of its own that dbt runs whole
 
 
 class CodeHasher:

@@ -29,6 +29,7 @@ from pipelines.core.graph import (
 )
 from pipelines.core.implicit import Input
 from pipelines.core.naming import fold_case
+from pipelines.core.windows import Windowing
 from pipelines.tools.dbt.backend import Kind, backend_of, kind_of
 from pipelines.tools.dbt.code_hashes import CodeHasher, ParseInputs, Props, is_ephemeral
 from pipelines.tools.dbt.definitions import ProjectCode, macro_hashes, read_definitions
@@ -37,6 +38,7 @@ from pipelines.tools.dbt.hook_targets import HookTargets
 from pipelines.tools.dbt.settings import DbtSettings
 from pipelines.tools.dbt.trace import Trace, TraceScope
 from pipelines.tools.dbt.translation import with_meta
+from pipelines.tools.dbt.windows import event_time, is_read_whole, windowing_of
 
 _ASSET_TYPES = ("model", "seed", "snapshot", "source", "function")
 _PERIOD_SECONDS = {"minute": 60, "hour": 3600, "day": 86400}
@@ -232,7 +234,7 @@ class ManifestReader:
             fixes_columns=rebuildable and self._hasher.lists_columns(unique_id),
             has_foreign_keys=_has_foreign_keys(props),
             publish=_publish(config, self._file(props)),
-            in_batches=kind.name == "incremental" and config.get("incremental_strategy") == "microbatch",
+            windows=self._windowing(unique_id) if is_built and props["resource_type"] == "model" else None,
             sql=f"select * from {location}" if location else props.get("raw_code") or "",
             docs=Docs(
                 description=props.get("description") or "",
@@ -252,6 +254,34 @@ class ManifestReader:
                 f"and engine '{self._engine}' can merge only on {merge_key}. Select the key as {merge_key}."
             )
         return with_meta(node, props)
+
+    def _windowing(self, unique_id: str) -> Windowing | None:
+        props = self._resources[unique_id]
+        config, code = props["config"], props["raw_code"]
+        is_microbatch = (config["materialized"], config.get("incremental_strategy")) == (
+            "incremental",
+            "microbatch",
+        )
+        is_microbatch = is_microbatch and self._inputs.runs_batches
+        if not (is_microbatch or "pipelines_window" in (config.get("meta") or {})):
+            return None
+        code = "\n".join([code, *self._hasher.macros_called_by(code)])
+        inputs = {}
+        for parent in self._parents(unique_id):
+            if (time := event_time(self._resources[parent])) and not (
+                is_microbatch and is_read_whole(code, self._resources[parent])
+            ):
+                # An ephemeral model has no table, so the tables under it stand for it.
+                under = {
+                    id_ for each in self._inlined(parent) for id_ in self._parents(each)
+                } & self.keys.keys()
+                for id_ in [parent] if parent in self.keys else sorted(under):
+                    inputs[self.keys[id_]] = event_time(self._resources[id_]) or time
+        inputs.pop(self.keys[unique_id], None)
+        can_replace = self._backend.replaces_windows
+        return windowing_of(
+            props, self._file(props), code, inputs, is_microbatch=is_microbatch, can_replace=can_replace
+        )
 
     def _exposure(self, props: Props) -> Node:
         """A dashboard or other use of the project, which is shown below what it reads and never built."""

@@ -49,7 +49,7 @@ class DbtSession:
 
     def config(self, node: Node) -> Any:
         """The model's dbt config, with `.get(name)`."""
-        return self.runner.nodes[node.native_id].config
+        return self.runner.config_of(node.native_id)
 
     def compile(self, node: Node) -> str:
         """The model's SQL, as `run` would render it."""

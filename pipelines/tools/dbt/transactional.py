@@ -6,7 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from pipelines.core.builder import Attempt, Built
+from pipelines.core.errors import PipelinesError
 from pipelines.core.graph import Node
+from pipelines.sql.tokens import Token
+from pipelines.state.window_inputs import time_column
 from pipelines.tools.dbt.backend import DbtBackend
 from pipelines.tools.dbt.lent_connection import LentConnection
 from pipelines.tools.draft import Draft, new_draft
@@ -16,7 +19,7 @@ class TransactionalBackend(DbtBackend):
     """Lends dbt the engine's connection. Hooks with `transaction: false` run outside the transaction."""
 
     connection_type = LentConnection
-    steps_aside = True
+    steps_aside = replaces_windows = True
     runs_hooks_outside = True  # if not, those with `transaction: false` never run
 
     @contextmanager
@@ -46,6 +49,8 @@ class TransactionalBackend(DbtBackend):
         }
         with self.engine.transaction():
             draft = new_draft(self.engine, self.run.names, node.key, attempt)
+            if attempt.batch and attempt.batch.replaces and attempt.exists:
+                draft.attempt = self._clearing_window(node, draft)
             draft.managed_privileges = [name.upper() for name in config.get("grants") or ()]
             draft.is_disposable = self.session.runner.holds_failures
             with self._lent(draft) as connection:
@@ -56,6 +61,29 @@ class TransactionalBackend(DbtBackend):
                 self.runs_hooks_outside and inside["post_hook"] != config.post_hook
             )
             return draft.publish(replace(built, hooks_follow=hooks_follow))
+
+    def _clearing_window(self, node: Node, draft: Draft) -> Attempt:
+        """Deletes the window's rows just before dbt writes the new ones, once the table's columns are settled."""
+        attempt, engine = draft.attempt, self.engine
+        assert attempt.batch and node.windows
+        pending, written = list(attempt.batch.windows), node.windows.column
+
+        def before_statement(tokens: Sequence[Token]) -> None:
+            attempt.before_statement(tokens)
+            names = (token.parts[-1].lower() for token in tokens[:4] if token.is_name)
+            if (
+                pending
+                and tokens[0].word in ("INSERT", "MERGE", "DELETE")
+                and draft.table.name.lower() in names
+            ):
+                if not (time := time_column(engine, written, engine.columns(draft.location))):
+                    raise PipelinesError(f"Its event_time is {written}, and its table has no such column.")
+                engine.index(draft.location, [time[0].strip('"')])
+                engine.execute(
+                    f"DELETE FROM {engine.render(draft.location)} WHERE {pending.pop().condition(time[0])}"
+                )
+
+        return replace(attempt, before_statement=before_statement)
 
     def run_post_hooks(self, node: Node, detail: Mapping[str, Any]) -> None:
         """Only those that were not part of the build's transaction."""

@@ -92,10 +92,10 @@ def _translated(translator: DagsterDbtTranslator, manifest: Mapping[str, Any], n
         spec = translator.get_asset_spec(manifest, node.native_id, None)
     except Exception as error:
         raise UsageError(f"{node.file}: {name} failed on it. Fix this error: {error!r}") from None
-    if spec.partitions_def and not node.external:
+    if spec.partitions_def and not (node.external or node.windows):
         raise UsageError(
             f"{node.file}: {name} gives it partitions, but it can only be built as a whole. "
-            "Return no partitions_def for it."
+            "Return no partitions_def for it, or give it time windows."
         )
     props = translator.get_resource_props(manifest, node.native_id)
     parents = {

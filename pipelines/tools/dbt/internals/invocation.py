@@ -263,6 +263,7 @@ class Invocation:
             manifest = ManifestLoader.get_full_manifest(self.config)
             projects = {self.config.project_name: self.config, **self.config.load_dependencies()}
             builtin_packages = get_adapter_package_names(self.config.credentials.type)
+            runs_batches = manifest.use_microbatch_batches(self.config.project_name)
             with_query = (source for source in manifest.sources.values() if source.loaded_at_query)
             queries = {source.unique_id: self._freshness_query(source, manifest) for source in with_query}
         return manifest, ParseInputs(
@@ -273,6 +274,7 @@ class Invocation:
             target=(self.settings.target, self.settings.schema),
             warnings_fail=bool(flags.WARN_ERROR or flags.WARN_ERROR_OPTIONS.includes("LogTestResult")),
             freshness_queries=queries,
+            runs_batches=runs_batches,
         )
 
     def _freshness_query(self, source: Any, manifest: Manifest) -> tuple[str, ...] | str:

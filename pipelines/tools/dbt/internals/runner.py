@@ -1,7 +1,6 @@
 """Runs one dbt node at a time, through dbt's own runners, on a manifest that stays loaded."""
 
 import pickle
-import sys
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, chdir, contextmanager, nullcontext
@@ -11,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+from dbt.artifacts.schemas.batch_results import BatchResults
 from dbt.artifacts.schemas.results import RunStatus
 from dbt.artifacts.schemas.run import RunResult
 from dbt.context.providers import generate_runtime_model_context
@@ -18,16 +18,18 @@ from dbt.context.query_header import generate_query_header_context
 from dbt.node_types import RunHookType
 from dbt.selected_resources import set_selected_resources
 from dbt.task.build import BuildTask
-from dbt.task.run import MicrobatchModelRunner
+from dbt.task.run import ModelRunner
 from dbt_common.exceptions import DbtBaseException
 
 from pipelines.core.builder import RunContext
 from pipelines.core.cancellation import stop_if_cancelled
 from pipelines.core.engine import Engine
 from pipelines.core.errors import EngineError
-from pipelines.core.graph import Relation
+from pipelines.core.graph import Node, Relation
 from pipelines.core.turns import stepping_aside, turn
+from pipelines.core.windows import Batch, Windowing
 from pipelines.sql.guard import Guard
+from pipelines.tools.dbt.internals.batches import keep_to_window, set_window, with_batch_hooks
 from pipelines.tools.dbt.internals.invocation import (
     ALONE,
     Invocation,
@@ -45,42 +47,6 @@ class Placement(NamedTuple):
 
     relation: Relation
     materialized: str | None = None
-
-
-class _NoPool:
-    """Stands in for dbt's thread pool, so that a microbatch model runs its batches one after another."""
-
-    max_threads = 1
-
-    def __init__(self, stops_at_failure: bool) -> None:
-        self._stops_at_failure = stops_at_failure
-        self.failure: str | None = None  # of the first batch that failed
-
-    def is_closed(self) -> bool:
-        return self._stops_at_failure and self.failure is not None
-
-
-class _Task(BuildTask):
-    """Keeps the cause of a microbatch model's failure, which dbt only logs."""
-
-    def _submit_batch(self, **batch: Any) -> Any:  # type: ignore[override]
-        relation_exists = super()._submit_batch(**batch)
-        pool, result = batch["pool"], batch["batch_results"][-1]
-        if result.status == RunStatus.Error and pool.failure is None:
-            start = batch["batches"][batch["batch_idx"]][0]
-            pool.failure = f"The batch from {start:%Y-%m-%d %H:%M} failed: {result.message}"
-        return relation_exists
-
-    def call_runner(self, runner: Any) -> RunResult:
-        failed_result = runner._build_failed_run_batch_result
-
-        def with_cause(*arguments: Any) -> RunResult:
-            result = failed_result(*arguments)
-            result.message = str(sys.exception() or result.message)
-            return result
-
-        runner._build_failed_run_batch_result = with_cause
-        return super().call_runner(runner)
 
 
 @contextmanager
@@ -140,6 +106,23 @@ class NodeRunner:
         self.on_connect: Callable[[Any], None] = lambda driver: None  # given each connection that dbt opens
         self._stop_statements_on_cancel()
         self.guard: Guard | None = None  # set on a branch
+        self._thread = threading.local()
+
+    @contextmanager
+    def in_batch(self, node: Node, batch: Batch | None) -> Iterator[None]:
+        """Has whatever this thread compiles or runs of a model be about these windows."""
+        self._thread.batches = {node.native_id: (node.windows, batch)} if batch else {}
+        try:
+            yield
+        finally:
+            self._thread.batches = {}
+
+    def _batch_of(self, unique_id: str) -> tuple[Windowing, Batch] | None:
+        return getattr(self._thread, "batches", {}).get(unique_id)
+
+    def config_of(self, unique_id: str) -> Any:
+        config, batched = self.nodes[unique_id].config, self._batch_of(unique_id)
+        return with_batch_hooks(config, batched[1]) if batched else config
 
     @contextmanager
     def using(self, connection: Any) -> Iterator[None]:
@@ -208,7 +191,7 @@ class NodeRunner:
         with self.activate(run.full_refresh, run.log), in_folder:
             set_selected_resources(set(unique_ids))  # for macros that ask what else this run builds
             self._context = copy_context()
-            self._task = _Task(invocation.flags, invocation.config, manifest)
+            self._task = BuildTask(invocation.flags, invocation.config, manifest)
             if self.results is not None:
                 self.results.append(self._task.node_results)
             self._sent = self.node_statements = []
@@ -316,6 +299,12 @@ class NodeRunner:
         node = pickle.loads(pickle.dumps(self.nodes[unique_id]))  # far quicker than `deepcopy`
         if hasattr(node.config, "full_refresh") and node.config.full_refresh is None:
             node.config.full_refresh = full_refresh
+        if batched := self._batch_of(unique_id):
+            windowing, batch = batched
+            node.config = with_batch_hooks(node.config, batch)
+            set_window(node, windowing, batch.windows[0])
+            if not windowing.is_microbatch:
+                keep_to_window(node, windowing, batch.windows[0], self.adapter.type())
         return node
 
     def _manifest_with(self, moved: Mapping[str, Relation]) -> Any:
@@ -397,26 +386,53 @@ class NodeRunner:
             (test.schema, test.alias, test.config.store_failures_as) == (*view[:2], "view") for test in tests
         )
 
+    def _runner_for(self, node: Any) -> Any:
+        if getattr(node, "batch", None):  # dbt's own choice would work out the batches for itself
+            return ModelRunner(self.invocation.config, self.adapter, node, 1, 1)
+        return self._task.get_runner(node)
+
     def _run(self, node: Any, manifest: Any) -> RunResult:
-        runner = self._task.get_runner(node)
-        # On a lent connection the batches share a transaction, which the first failure undoes.
-        pool = _NoPool(stops_at_failure=bool(getattr(self.lent, "connection", None)))
-        if isinstance(runner, MicrobatchModelRunner):
-            runner.set_parent_task(self._task)
-            runner.set_pool(pool)  # type: ignore[arg-type]
-        result = runner.safe_run(manifest)
-        result.message = pool.failure or result.message
+        batched = self._batch_of(node.unique_id)
+        result = (
+            self._run_windows(node, manifest, *batched)
+            if batched
+            else self._runner_for(node).safe_run(manifest)
+        )
         result.message = result.message and without_colours(result.message)
         self._task.node_results.append(result)
         return result
 
+    def _run_windows(self, node: Any, manifest: Any, windowing: Windowing, batch: Batch) -> RunResult:
+        """Stops at the first that fails."""
+        encoded, done = pickle.dumps(node), list[Any]()
+        for place, window in enumerate(batch.windows):
+            each = pickle.loads(encoded)
+            each.config = with_batch_hooks(each.config, Batch((), not place, place == len(batch.windows) - 1))
+            each.config.full_refresh = each.config.full_refresh and not place
+            set_window(each, windowing, window)
+            result = self._runner_for(each).safe_run(manifest)
+            if result.status != RunStatus.Success:
+                if batch.windows[1:]:
+                    result.message = f"The batch from {window.start:%Y-%m-%d %H:%M} failed: {result.message}"
+                return result
+            done.append(tuple(window))
+        result.node.config.full_refresh = node.config.full_refresh
+        # One result stands for the model's windows so far, as thousands would fill the memory.
+        for earlier in [
+            r for r in self._task.node_results if r.batch_results and r.node.unique_id == node.unique_id
+        ]:
+            self._task.node_results[:] = [r for r in self._task.node_results if r is not earlier]
+            done[:0] = earlier.batch_results.successful
+        result.batch_results = BatchResults(successful=done)
+        return result
+
     def compile(self, unique_id: str) -> str:
         """A model's SQL, as `run` would render it."""
-        return self._in_turn(self._compile, deepcopy(self.nodes[unique_id]))
+        return self._in_turn(self._compile, self._copy_of(unique_id, False))
 
     def _compile(self, node: Any) -> str:
         with self._connection(node.unique_id, node):
-            return self._task.get_runner(node).compile(self.manifest).compiled_code
+            return self._runner_for(node).compile(self.manifest).compiled_code
 
     def own_connections(self) -> list[Any]:
         """The driver's connections that dbt has open, besides those lent to it. Safe from any thread."""

@@ -223,8 +223,9 @@ def _compile_code(self: Compiler, node: Any, *arguments: Any, **options: Any) ->
 
 
 def note_clock(trace: Trace, node: Any, sql: str) -> None:
-    # dbt itself writes the times of a batch into a microbatch model.
-    if node.language == "sql" and node.config.get("incremental_strategy") != "microbatch":
+    # The times in a windowed model's SQL are those of its window.
+    is_windowed = node.config.get("incremental_strategy") == "microbatch" or getattr(node, "batch", None)
+    if node.language == "sql" and not is_windowed:
         trace.clock_in_jinja("\n".join(dict.fromkeys([node.raw_code, *trace.macro_texts])), sql)
 
 

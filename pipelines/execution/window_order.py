@@ -1,0 +1,99 @@
+"""The order in which a model's windows are tried, which of them run side by side, and when to give up."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+
+from pipelines.core.cancellation import in_thread, stop_if_cancelled
+from pipelines.core.errors import PipelinesError, UnreachableError
+from pipelines.core.window_plan import Survey
+from pipelines.core.windows import Windowing
+from pipelines.execution.publish_checks import Rejected
+
+# After this many failures in a row, the cause is taken to be the model and not its windows.
+_MOST_FAILURES = 20
+_MOST_REPEATED_FAILURES = 3
+
+# Given a window's number, and whether it is the first and the last. Returns whether it wrote anything.
+BuildWindow = Callable[[int, bool, bool], bool]
+
+
+class WindowOrder:
+    """Goes from old to new. A window that failed before, and has not changed since, comes after the rest."""
+
+    def __init__(
+        self, windowing: Windowing, survey: Survey, numbers: Sequence[int], *, is_backfill: bool
+    ) -> None:
+        self._windowing = windowing
+        self._count = len(numbers)
+        failed = {n: survey.records[n] for n in numbers if n in survey.records and survey.records[n].failed}
+        same = {n: record.failed_at for n, record in failed.items() if record.failed == survey.inputs_hash(n)}
+        self._fresh = deque(number for number in numbers if number not in same)
+        self._repeated = deque(sorted(same, key=same.__getitem__))
+        self._patience = _MOST_FAILURES if is_backfill else _MOST_REPEATED_FAILURES
+        self._has_built = self._is_stopped = False
+        self._in_a_row = 0
+        self.problems: dict[int, PipelinesError] = {}
+
+    def run(self, build: BuildWindow, at_once: int, threads: threading.Semaphore) -> None:
+        """The first and the last run alone, as hooks and changes of columns go with them."""
+        fresh = self._fresh
+
+        def work(queue: deque[int], leave: int, patience: int) -> None:
+            while self._in_a_row < patience and not self._is_stopped:
+                with taking:
+                    if len(queue) <= leave:
+                        return
+                    number = queue.popleft()
+                self._try(build, number, is_last=not queue)
+
+        def help_out() -> None:
+            try:
+                work(fresh, 1, _MOST_FAILURES)
+            finally:
+                threads.release()
+
+        taking = threading.Lock()
+        while fresh and not self._has_built and self._in_a_row < _MOST_FAILURES:
+            work(fresh, len(fresh) - 1, _MOST_FAILURES)
+        helpers = [
+            in_thread(help_out)
+            for _ in range(min(at_once, len(fresh) - 1) - 1)
+            if threads.acquire(blocking=False)
+        ]
+        try:
+            work(fresh, 1, _MOST_FAILURES)
+        finally:
+            wait(helpers)
+        for helper in helpers:
+            helper.result()
+        work(fresh, 0, _MOST_FAILURES)
+        if not fresh:
+            self._in_a_row = 0
+            work(self._repeated, 0, self._patience)
+
+    def _try(self, build: BuildWindow, number: int, *, is_last: bool) -> None:
+        try:
+            stop_if_cancelled()
+            if build(number, not self._has_built, is_last):
+                self._has_built, self._in_a_row = True, 0
+        except BaseException as error:
+            if isinstance(error, UnreachableError) or not isinstance(error, PipelinesError):
+                self._is_stopped = True
+                raise
+            stop_if_cancelled()
+            self.problems[number] = error
+            self._in_a_row += 1
+
+    def raise_if_failed(self) -> None:
+        if not self.problems:
+            return
+        windowing, first = self._windowing, min(self.problems)
+        untried = len(self._fresh) + len(self._repeated)
+        text = f"{windowing.describe(self.problems)} of {self._count:,} failed"
+        text += f", and {untried:,} more were not tried." if untried else "."
+        text += f"\n{windowing.label(first)}: {self.problems[first]}"
+        if all(isinstance(problem, Rejected) for problem in self.problems.values()):
+            raise Rejected((), text)
+        raise PipelinesError(text)

@@ -1,0 +1,167 @@
+"""Surveys a model's windows: their records, named `window:KEY:NUMBER`, against what the inputs hold now."""
+
+import json
+import uuid
+from collections.abc import Mapping
+from dataclasses import replace
+
+from pipelines.core import windows
+from pipelines.core.fingerprints import fingerprint
+from pipelines.core.graph import Node
+from pipelines.core.implicit import CLOCK, InputKind, data_version
+from pipelines.core.naming import Names
+from pipelines.core.observation import Observation
+from pipelines.core.window_plan import Survey, WindowRecord, WindowState, flag_ranges
+from pipelines.core.workspace import WorkspaceView
+from pipelines.state.records import Parts
+from pipelines.state.window_inputs import TIME, WindowInputs, sums_by_window, time_column
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex[:10]
+
+
+class ModelWindows:
+    """One model's windows. It writes nothing: `unstored` has the records that a run should write first."""
+
+    def __init__(
+        self,
+        workspace: WorkspaceView,
+        names: Names,
+        observed: Observation,
+        node: Node,
+        *,
+        anew: bool = False,
+        may_be_quick: bool = False,
+    ) -> None:
+        """With `anew`, the table is about to be replaced. A quick survey has only the recent windows."""
+        assert node.windows
+        self.windowing = windowing = node.windows
+        self._names = names
+        self._node = node
+        self._observed = observed
+        self._engine = workspace.engine(node.engine)
+        self.now = windows.now()
+        self.inputs = WindowInputs(workspace, names, observed, node)
+        self.unstored: dict[int, WindowRecord] = {}
+        state, exists = (
+            WindowState.of(observed.record(node).windows),
+            not anew and node.key not in observed.missing,
+        )
+        is_known = exists and state.shape == windowing.shape
+        self.is_adopted = exists and not is_known
+        self.before = state = state if is_known else WindowState(new_id(), windowing.shape)
+        every = windowing.until(self.now)
+        recent = range(max(every.start, every.stop - 1 - windowing.lookback), every.stop)
+        self.is_quick = may_be_quick and is_known and not state.due and state.columns == self.inputs.columns
+        numbers = (
+            range(max(every.start, min(recent.start, state.through)), every.stop) if self.is_quick else every
+        )
+
+        changed = {read.kind for read in observed.changed_implicit(node)} - {InputKind.COMMENTS}
+        implicit = new_id() if changed - set(CLOCK) else state.implicit
+        whole = {
+            key: data_version(observed.version(key)) for key in node.deps if key not in self.inputs.columns
+        }
+        seen = self.inputs.look(numbers, undated=not self.is_quick)
+        undated = {key: rows for key, (rows, _) in seen.get(None, {}).items()}
+        self.survey = Survey(
+            numbers,
+            recent,
+            node.code_hash,
+            fingerprint(whole, implicit) if whole or implicit else "",
+            self._read(numbers) if is_known else {},
+            {number: found for number, found in seen.items() if number is not None},
+            set(recent) if changed or state.unsure else set(),
+        )
+        self.state = replace(
+            state,
+            through=every.stop - 1,
+            columns=self.inputs.columns,
+            implicit=implicit,
+            undated=state.undated if self.is_quick else undated,
+            unsure=False,
+        )
+        if self.is_adopted:
+            self._adopt()
+        elif is_known and state.columns != self.inputs.columns:
+            self._follow_columns(state.columns)
+
+    def parts(self, records: Mapping[int, WindowRecord]) -> Parts:
+        """As they are stored."""
+        return {
+            self._node: {f"window:{self._node.key}:{n}": record.encode() for n, record in records.items()}
+        }
+
+    def _read(self, numbers: range) -> dict[int, WindowRecord]:
+        records, schema = self._engine.records, self._names.state_schema(self._node.engine)
+        prefix = f"window:{self._node.key}:"
+        if self.is_quick:
+            bodies = records.read(schema, [f"{prefix}{number}" for number in numbers])
+        else:
+            bodies = records.read_under(schema, prefix)
+        found = (
+            (name.removeprefix(prefix), WindowRecord(**json.loads(body))) for name, body in bodies.items()
+        )
+        return {int(number): record for number, record in found if record.series == self.before.series}
+
+    def _adopt(self) -> None:
+        """Takes a table that something else built to be what its inputs give, where it has rows."""
+        survey, table, before = (
+            self.survey,
+            self._names.relation(self._node.key),
+            self._observed.record(self._node),
+        )
+        if self._observed.why_stale(self._node):
+            survey.forced.update(survey.recent)
+        time = time_column(self._engine, self.windowing.column, self._engine.columns(table))
+        filled: Mapping[int | None, object] = dict.fromkeys(survey.numbers)
+        if time and survey.numbers and self._engine.signals.has_slices:
+            filled = sums_by_window(self._engine, self.windowing, table, time, {}, survey.numbers)
+        # If the table starts before an input does, that input's oldest window may be partly gone too.
+        first = min((number for number in filled if number is not None), default=survey.numbers.stop)
+        starts = [
+            min((n for n in survey.seen if key in survey.seen[n]), default=survey.numbers.stop)
+            for key in self.inputs.columns
+        ]
+        expired_through = max((start for start in starts if start > first), default=first - 1)
+        code = before.first_code or before.code or survey.code
+        for number in survey.numbers:
+            seen = survey.seen.get(number, {})
+            if number in filled or not seen:
+                expired = number in filled and (number <= expired_through or bool(starts and not seen))
+                self.unstored[number] = WindowRecord(
+                    self.state.series, code, seen, survey.others, expired=expired
+                )
+        survey.records.update(self.unstored)
+
+    def _follow_columns(self, earlier: Mapping[str, Mapping[str, str]]) -> None:
+        """A new input, or a new column in one, changes every checksum, and is no reason to build a window."""
+        survey, columns = self.survey, self.inputs.columns
+        for key in {**earlier, **columns}:
+            was, now = earlier.get(key), columns.get(key)
+            if not now and key in self.windowing.inputs:  # it is missing, so its windows count as shrunk
+                self.state = replace(self.state, columns={**self.state.columns, key: was or {}})
+                continue
+            is_same_input = was and now and was[TIME] == now[TIME]
+            if was == now or (was and now and is_same_input and not was.items() <= now.items()):
+                continue
+            as_before = self.inputs.of(key, survey.numbers, was) if is_same_input else None
+            for number, record in list(survey.records.items()):
+                if as_before is None or as_before.get(number) == record.seen.get(key):
+                    present = {key: sums} if (sums := survey.seen.get(number, {}).get(key)) else {}
+                    seen = {name: sums for name, sums in record.seen.items() if name != key} | present
+                    survey.records[number] = self.unstored[number] = record._replace(seen=seen)
+
+    def settled(self, survey: Survey | None = None) -> WindowState:
+        """The state to record if no more windows are built than `survey` has."""
+        survey = survey or self.survey
+        unseen = {
+            n: flag for n, flag in self.before.flagged.items() if self.is_quick and n not in survey.numbers
+        }
+        return replace(
+            self.state,
+            due=bool(survey.due()),
+            unsure=bool(survey.forced),
+            flags=flag_ranges(unseen | survey.flagged()),
+        )
