@@ -62,9 +62,8 @@ def command(select: Wanted, span: Span | None, as_json: bool) -> None:
                 format_rows([{name: row[name] for name in row if name != "windows"} for row in build]) + "\n"
             )
         if build or checks:
-            click.echo(
-                f"{'The backfill' if span else '`sync`'} would build {len(build)} assets and run {len(checks)} checks."
-            )
+            what = "The backfill" if span else "`sync`"
+            click.echo(f"{what} would build {len(build)} assets and run {len(checks)} checks.")
         elif not errors:
             click.echo("Everything is up to date.")
         if deferred := request.assets & run.names.deferred:

@@ -151,7 +151,8 @@ class Signals(ABC):
         checksum = self.row_checksum(query.columns) if query.columns else "0"
         found = self.engine.query(
             f"SELECT slot, count(*) AS n, sum(h) AS total FROM (SELECT floor({self.unix_time(query.time)} / "
-            f"{query.seconds}) AS slot, {checksum} AS h FROM {rows} AS t WHERE {query.where}) AS hashed GROUP BY slot"
+            f"{query.seconds}) AS slot, {checksum} AS h FROM {rows} AS t WHERE {query.where}) AS hashed "
+            "GROUP BY slot"
         )
         return [
             Slice(None if slot is None else int(slot) * query.seconds, query.seconds, int(n), int(total))

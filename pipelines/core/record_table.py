@@ -45,6 +45,11 @@ class RecordTable:
             deleted = [name for name in records if name not in bodies]
             self._write(Relation(schema, RECORDS_TABLE), bodies, deleted)
 
+    def prepare(self, schema: str) -> None:
+        """Creates the table now. Builds that each created it in their own transactions would conflict."""
+        with self.engine.transaction():
+            self._ensure(Relation(schema, RECORDS_TABLE))
+
     def _select(self, table: Relation, where: str) -> dict[str, str]:
         """At least the records that match `where`, or none if the table does not exist."""
         with self.engine.session():

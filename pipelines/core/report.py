@@ -63,4 +63,4 @@ class Listener:
     def windows_surveyed(
         self, node: Node, before: WindowState, after: WindowState, built: Collection[int]
     ) -> None:
-        """Told last. `built` has the windows that are now in place, or in a backfill, those that it has built."""
+        """Told last. `built` has the windows that are in place, or in a backfill, those that it built."""

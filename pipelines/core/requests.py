@@ -82,7 +82,8 @@ def backfill_request(graph: Graph, request: Request, span: Span | None) -> Reque
     if not any(windowing.within(span, now()) for windowing in windowed.values()):
         key, windowing = next(iter(windowed.items()))
         raise UsageError(
-            f"No window is in that range. Those of {key} run from {windowing.begin:%Y-%m-%d %H:%M} to the present."
+            f"No window is in that range. Those of {key} run from {windowing.begin:%Y-%m-%d %H:%M} "
+            "to the present."
         )
     return replace(request, span=span, only_outdated=False)
 

@@ -89,9 +89,11 @@ class WindowState:
 
         for flag, runs in self.flags.items():
             which = "the first of them" if runs[1:] else "them" if runs[0][0] < runs[0][1] else "it"
-            yield f"{windowing.describe(numbers_in(runs))}: {FLAG_TEXTS[Flag(flag)]}; {command(runs)} rebuilds {which}"
+            named = windowing.describe(numbers_in(runs))
+            yield f"{named}: {FLAG_TEXTS[Flag(flag)]}; {command(runs)} rebuilds {which}"
         if self.backfill:
-            yield f"a backfill did not finish; {command([[self.backfill[1], self.backfill[2] - 1]])} goes on with it"
+            _, first, end = self.backfill
+            yield f"a backfill did not finish; {command([[first, end - 1]])} goes on with it"
         for name, rows in self.undated.items():
             yield f"{rows:,} of the rows in {name} have no time, so they are in no window"
 

@@ -167,13 +167,26 @@ def install_patches() -> None:
         is_due = not any(event.event_specific_data is WITHOUT_HOOKS for event in events)
         return trigger_hooks(context, events) if is_due else iter(())
 
-    def common_partitions(graph: Any, keys: Any, allow_different: bool, required: Any = None) -> Any:
+    def common_partitions(
+        asset_graph: Any,
+        asset_keys: Any,
+        allow_different_partitions_defs: bool,
+        required_partitions_def: Any = None,
+    ) -> Any:
         """A windowed model needs no partition to run, so it may share a job with any other asset."""
-        keys = list(keys)
-        if len({graph.get(key).partitions_def for key in keys} - {None} | {required} - {None}) > 1:
-            keys = [key for key in keys if WINDOWS_KEY not in graph.get(key).metadata or allow_different]
-        return infer_partitions(graph, keys, allow_different, required)
+        nodes = [asset_graph.get(key) for key in asset_keys]
+        used = {required_partitions_def, *(node.partitions_def for node in nodes)} - {None}
+        if len(used) > 1 and not allow_different_partitions_defs:
+            nodes = [node for node in nodes if WINDOWS_KEY not in node.metadata]
+        keys = [node.key for node in nodes]
+        return infer_partitions(asset_graph, keys, allow_different_partitions_defs, required_partitions_def)
 
+    def reads_partitions(context: StepExecutionContext, input_name: str) -> bool:
+        """Our op's inputs go by their latest events, as its run need have no partition to map from."""
+        return OP_TAG not in (context.step.tags or ()) and has_partitions(context, input_name)
+
+    has_partitions = StepExecutionContext.has_asset_partitions_for_input
+    StepExecutionContext.has_asset_partitions_for_input = reads_partitions  # type: ignore[method-assign, assignment]
     infer_partitions = asset_job._infer_and_validate_common_partitions_def
     asset_job._infer_and_validate_common_partitions_def = common_partitions  # type: ignore[assignment]
     execute_plan._trigger_hook = trigger_due_hooks  # type: ignore[assignment]

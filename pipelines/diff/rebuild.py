@@ -74,7 +74,7 @@ def _build(run: RunContext, node: Node) -> None:
         code_changed=False,
         detail={},
         job_key=uuid.uuid4().hex,
-        batch=node.windows and node.windows.whole(now()),
+        batch=node.windows.whole(now()) if node.windows else None,
     )
     with run.workspace.engine(node.engine).hold(), on_cancel(builder.cancel), builder.session([node], []):
         builder.build(node, attempt)

@@ -1,13 +1,14 @@
 """The phases of a run: observe, plan, claim, and then dispatch the steps."""
 
 import uuid
+from collections.abc import Iterable
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from pipelines.core.builder import RunContext
 from pipelines.core.cancellation import in_thread, interruptibly, stop_if_cancelled
-from pipelines.core.errors import UsageError, redacted
+from pipelines.core.errors import EngineError, UsageError, redacted
 from pipelines.core.graph import Node, Step
 from pipelines.core.naming import Names
 from pipelines.core.observation import Observation
@@ -157,6 +158,7 @@ class Execution:
                 if plan.may_run <= to_claim:
                     self.observed, self.plan = observed, plan
                     self._listener.planned(plan.may_run)
+                    self._prepare_state(claims.keys() - {step.engine for step in observed.records})
                     outcomes = Outcomes(run, observed, claims, self.report, self._listener)
                     pipeline = StepPipeline(run, planner, plan, claims, outcomes)
                     queue = StepQueue(workspace.graph, plan)
@@ -167,6 +169,12 @@ class Execution:
         stop_if_cancelled()
         self._report_steps_not_run(observed, plan)
         return self.report
+
+    def _prepare_state(self, engines: Iterable[str]) -> None:
+        for engine in map(self._workspace.engine, sorted(engines)):
+            if engine.capabilities.transactions and engine.settings.threads > 1:
+                with suppress(EngineError):  # the builds will report it
+                    engine.records.prepare(self._run.names.state_schema(engine.name))
 
     def _on_wait(self, engine: str) -> None:
         self._recent = None

@@ -21,7 +21,7 @@ class Rejected(PipelinesError):
     ) -> None:
         super().__init__(
             message
-            or f"The new version failed {', '.join(check.name for check in failed)}, so it was not published. "
+            or f"The new version failed {', '.join(c.name for c in failed)}, so it was not published. "
             "Readers still have the earlier version."
         )
         self.results = results

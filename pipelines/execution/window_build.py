@@ -143,7 +143,7 @@ class WindowedBuild:
         return [] if reason.cause is Cause.UNVERIFIED else survey.due()
 
     def _begin(self, *, has_work: bool) -> None:
-        """Stores what the windows' records rest on. Without transactions, also marks the model as building."""
+        """Stores what the windows' records rest on. Without transactions, marks the model as building."""
         before = self._before
         mark = replace(
             before, windows=replace(self._windows.state, due=True, unsure=bool(self._survey.forced)).stored

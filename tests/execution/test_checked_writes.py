@@ -184,7 +184,7 @@ def test_a_misspelt_publish_is_refused_and_setting_it_builds_nothing(project):
     assert not project.workspace.graph.nodes["db/mart/log"].checked
 
 
-def test_a_microbatch_model_stops_at_its_first_failed_batch_and_gives_the_cause(mart):
+def test_a_microbatch_model_tries_each_window_and_gives_the_first_failures_cause(mart):
     first = date.today() - timedelta(days=3)
     failing = "{% set day = model.batch.event_time_start.date() | string if model.batch else '' %}"
     failing += f"{{{{ log('batch ' ~ day, true) }}}} select id, cast('{first}' as timestamp) as happened"
@@ -196,6 +196,6 @@ def test_a_microbatch_model_stops_at_its_first_failed_batch_and_gives_the_cause(
     workspace, lines, listener = mart.dbt({"models/daily.sql": model}).project.workspace, [], Listener()
     listener.log = lines.append
     problem = execute(workspace, sync_request(workspace.graph), listener=listener).failed["db/mart/daily"]
-    assert f"The batch from {first + timedelta(days=1)} 00:00 failed" in problem
+    assert f"3 windows ({first + timedelta(days=1)} to {first + timedelta(days=3)}) of 4 failed" in problem
     assert "no_such_column" in problem
-    assert len([line for line in lines if line.startswith("batch 2")]) == 2
+    assert len([line for line in lines if line.startswith("batch 2")]) == 4

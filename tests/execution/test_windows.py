@@ -10,7 +10,7 @@ from pipelines.core.report import Listener
 from pipelines.core.requests import backfill_request, build_request
 from pipelines.execution.executor import Execution
 from tests.support import servers
-from tests.support.windows import DAYS, EVENTS, IN_WINDOW, SOURCES, Windows, config, day, sqlx
+from tests.support.windows import DAYS, EVENTS, IN_WINDOW, NOT_NULL, SOURCES, Windows, config, day, sqlx
 
 EVERY = [day(ago) for ago in range(DAYS, -1, -1)]
 OPT_IN = {"meta": {"pipelines_window": "day"}}
@@ -96,9 +96,9 @@ def test_code_and_inputs_with_no_time_rebuild_only_the_lookback(local):
 
 
 def test_a_window_that_fails_its_check_leaves_the_others_alone(team):
-    tests = "models: [{name: daily, columns: [{name: amount, data_tests: [not_null]}, {name: id, data_tests: [unique]}]}]"
+    tests = NOT_NULL.replace("columns: [", "columns: [{name: id, data_tests: [unique]}, ")
     # This one fails until the last window is in place.
-    complete = f"select 1 as n where (select count(*) from {{{{ ref('daily') }}}}) <> (select count(*) from {EVENTS})"
+    complete = f"select count(*) as n from {{{{ ref('daily') }}}} except select count(*) from {EVENTS}"
     team.write({"shop/models/daily.yml": tests, "shop/tests/complete.sql": complete})
     team.models(daily=team.microbatch()).add((1, 6), (2, 5, "null"), (3, 4), (4, 3), (5, 0))
     assert team.sync(ok=False) == {"daily": [each for each in EVERY if each != day(5)]}

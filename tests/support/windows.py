@@ -11,6 +11,7 @@ from pipelines.core.window_plan import WindowState
 from pipelines.core.windows import Span
 from pipelines.execution.executor import execute
 from pipelines.state.records import StepRecords
+from tests.support.samples import SQLX_SETTINGS
 
 DAYS = 6  # the models begin this many days ago
 EVENTS = "{{ source('raw', 'events') }}"
@@ -19,6 +20,7 @@ sources:
   - name: raw
     tables: [{name: events, config: {event_time: happened}}, {name: rates}]
 """
+NOT_NULL = "models: [{name: daily, columns: [{name: amount, data_tests: [not_null]}]}]"
 IN_WINDOW = (
     "{% if model.batch %} where happened >= '{{ model.batch.event_time_start }}' "
     "and happened < '{{ model.batch.event_time_end }}' {% endif %}"
@@ -59,6 +61,8 @@ class Windows(Listener):
             "engines": {"db": engine},
             "projects": {"shop": {"path": "shop", "engine": "db", "schema": "mart"}},
         }
+        if engine["type"] != "duckdb":
+            self.config["env"], project.env = {"prod": {}}, "prod"
         self.write({"shop/dbt_project.yml": "name: shop", "shop/models/sources.yml": SOURCES})
         self.sql("create schema raw")
         self.sql(f"create table raw.events (id int, happened {time_type}, amount int)")
@@ -83,7 +87,7 @@ class Windows(Listener):
         files["reports/definitions/events.sqlx"] = (
             'config { type: "declaration", schema: "raw", name: "events" }'
         )
-        settings = "defaultProject: p\ndefaultDataset: mart\ndefaultLocation: US\n"
+        settings = SQLX_SETTINGS.replace("reports", "mart")
         return self.write({"reports/workflow_settings.yaml": settings, **files})
 
     def sql(self, query):

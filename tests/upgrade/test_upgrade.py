@@ -119,10 +119,10 @@ def test_a_snapshot_keeps_its_history(change, engine):
 
 
 @on_each_engine
-def test_a_microbatch_model_builds_only_its_recent_batches(change, engine):
-    # Rows 1 and 2 were updated, and row 5 arrived, long after their batch had been built.
-    expected = [(1, 10), (2, 20), (3, 30), (4, 40), (6, 60)]
-    assert change.values(engine, "main.yearly", "id", "amount") == expected
+def test_a_microbatch_model_is_adopted_and_then_follows_changes_to_old_rows(upgrade, change, engine):
+    assert upgrade.values(engine, "main.yearly", "id", "amount") == [(1, 10), (2, 20), (3, 30), (4, 40)]
+    assert change.values(engine, "main.yearly", "id", "amount") == NEW_AMOUNTS
+    assert change.report.built[f"{engine}/main/yearly"].metadata["windows"] <= 3  # of 2024, and of yesterday
 
 
 @pytest.mark.parametrize("key", ["lake/landing/latest", "shop/landing/events"])

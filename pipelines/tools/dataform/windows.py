@@ -1,4 +1,4 @@
-"""Time windows for SQLX. Tags turn them on, and two variables of the pre-operations get each window's bounds."""
+"""Time windows for SQLX. Tags turn them on, and two declared variables get each window's bounds."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -117,8 +117,8 @@ def _check(action: Action, settings: dict[str, str]) -> None:
             or any(t.word in _VARIABLES for some in sets for t in some[: 1 + (some[0].text == "(")])
         ):
             raise UsageError(
-                "its pre_operations must declare window_start and window_end, each by itself and with the type of "
-                "its time column, and not SET them. Write `DECLARE window_start TIMESTAMP DEFAULT ...`."
+                "its pre_operations must declare window_start and window_end, each by itself and with the "
+                "type of its time column, and not SET them. Write `DECLARE window_start DATE DEFAULT ...`."
             )
         if kinds[0] == "DATE" and settings["window"] == "hour":
             raise UsageError("a DATE cannot be the bound of an hourly window. Use TIMESTAMP or DATETIME.")

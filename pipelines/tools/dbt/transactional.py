@@ -63,7 +63,7 @@ class TransactionalBackend(DbtBackend):
             return draft.publish(replace(built, hooks_follow=hooks_follow))
 
     def _clearing_window(self, node: Node, draft: Draft) -> Attempt:
-        """Deletes the window's rows just before dbt writes the new ones, once the table's columns are settled."""
+        """Deletes the window's rows just before dbt writes the new ones, after any change of columns."""
         attempt, engine = draft.attempt, self.engine
         assert attempt.batch and node.windows
         pending, written = list(attempt.batch.windows), node.windows.column

@@ -25,7 +25,7 @@ def is_read_whole(code: str, props: Props) -> bool:
 def windowing_of(
     props: Props, file: str, code: str, inputs: Mapping[str, str], *, is_microbatch: bool, can_replace: bool
 ) -> Windowing | None:
-    """`code` has the model's text and that of its macros. `can_replace` is whether its engine can clear a window."""
+    """`code` includes the model's macros. `can_replace` is whether its engine can clear a window."""
     config = props["config"]
     meta = config.get("meta") or {}
     size = config.get("batch_size") if is_microbatch else meta.get("pipelines_window")

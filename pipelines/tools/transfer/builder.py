@@ -4,6 +4,7 @@ import threading
 
 from pipelines.core.builder import Attempt, Builder, Built, RunContext
 from pipelines.core.graph import Node, split_key
+from pipelines.core.windows import Batch
 from pipelines.tools.transfer.transfer import Transfer
 
 
@@ -20,7 +21,7 @@ class TransferBuilder(Builder):
     def cancel(self) -> None:
         self._cancelled.set()
 
-    def estimate_bytes(self, node: Node) -> int | None:
+    def estimate_bytes(self, node: Node, batch: Batch | None = None) -> int | None:
         source = self.run.workspace.config.transfers[node.key].source
         engine = self.run.workspace.engine(split_key(source)[0])
         return engine.estimate_bytes(f"SELECT * FROM {engine.render(self.run.names.relation(source))}")

@@ -147,7 +147,7 @@ def test_snapshots(team):
     assert team.leftovers() == []
 
 
-def test_a_microbatch_model_publishes_all_its_batches_or_none(team):
+def test_a_microbatch_model_publishes_only_the_windows_that_pass(team):
     today = datetime.now(UTC).date()
     team.sql("ALTER TABLE raw.events ADD COLUMN happened timestamp")
     team.sql(f"UPDATE raw.events SET happened = date '{today}' - id + 1")
@@ -159,7 +159,7 @@ def test_a_microbatch_model_publishes_all_its_batches_or_none(team):
     team.sync()
     team.sql(f"UPDATE raw.events SET amount = amount + 1; INSERT INTO raw.events VALUES (100, 0, '{today}')")
     team.sync(ok=False)
-    assert (team.values("daily"), team.leftovers()) == ([10, 20], [])
+    assert (team.values("daily"), team.leftovers()) == ([10, 21], [])
     team.sql("DELETE FROM raw.events WHERE id = 100")
     team.sync()
     assert (team.values("daily"), team.leftovers()) == ([11, 21], [])
