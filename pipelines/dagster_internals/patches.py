@@ -188,7 +188,7 @@ def install_patches() -> None:
     has_partitions = StepExecutionContext.has_asset_partitions_for_input
     StepExecutionContext.has_asset_partitions_for_input = reads_partitions  # type: ignore[method-assign, assignment]
     infer_partitions = asset_job._infer_and_validate_common_partitions_def
-    asset_job._infer_and_validate_common_partitions_def = common_partitions  # type: ignore[assignment]
+    asset_job._infer_and_validate_common_partitions_def = common_partitions
     execute_plan._trigger_hook = trigger_due_hooks  # type: ignore[assignment]
     JobDefinition.get_required_resource_defs = required_with_wrapper  # type: ignore[method-assign, assignment]
     ExecutionPlan.start = start_by_output  # type: ignore[method-assign, assignment]

@@ -97,4 +97,7 @@ def test_the_commands_name_windows_and_refuse_bad_ranges(team):
     assert project.json("plan", "--select", "daily+")["build"] == []
     refused = project.cli("build", "--select", "plain", "--from", day(5), status=2)
     assert "db/mart/plain has no time windows" in refused.stderr
-    assert "No window is in that range" in project.cli("build", "-s", "daily", "--to", day(DAYS), status=2).stderr
+    assert (
+        "No window is in that range"
+        in project.cli("build", "-s", "daily", "--to", day(DAYS), status=2).stderr
+    )
