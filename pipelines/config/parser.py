@@ -20,7 +20,7 @@ from pipelines.core.config import (
 )
 from pipelines.core.errors import UsageError, suggest
 from pipelines.core.graph import make_key, split_key
-from pipelines.core.settings import EngineSettings
+from pipelines.core.settings import EngineSettings, UnknownType
 from pipelines.core.spec import Migration
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -117,7 +117,7 @@ class _Parser:
                 key: self.validate(StreamConfig, table, where)
                 for key, where, table in self.keyed(entries("streams"))
             },
-            transfers={key: self.transfer(t, where) for key, where, t in self.keyed(entries("transfers"))},
+            transfers={k: self.transfer(k, t, where) for k, where, t in self.keyed(entries("transfers"))},
             schedules={
                 self.name(name, where): self.validate(ScheduleConfig, table, where)
                 for name, where, table in entries("schedules")
@@ -222,13 +222,12 @@ class _Parser:
             cause = f"unknown key '{misspelt}'. Did you mean 'type'?" if misspelt else "'type' is required."
             self.fail(where, f"{cause} {choices}")
         engine_type = str(table["type"]).lower()
-        if engine_type not in engine_types():
-            self.fail(
-                where, f"unknown type '{table['type']}'.{suggest(engine_type, engine_types())} {choices}"
-            )
         try:
             settings = engine_spec(engine_type).settings
             table = settings.with_defaults(name, {**table, "type": engine_type})
+        except UnknownType as error:
+            hint = suggest(engine_type, engine_types())
+            self.fail(where, f"unknown type '{table['type']}'.{hint} {choices} {error}")
         except (UsageError, ValueError) as error:
             self.fail(where, str(error))
         table = settings.with_paths(table, lambda key, path: self.path(path, _child(where, key)))
@@ -246,10 +245,17 @@ class _Parser:
             migration, definition = origin
             if schema := migration.default_schema(definition):
                 table["schema"] = self.resolve(schema, _child(where, "schema"))
+        if (engine := self.engines.get(str(table.get("engine")))) and engine.project_schema:
+            table = {"schema": engine.project_schema, **table}
         if isinstance(table.get("path"), str):
             table["path"] = self.path(table["path"], _child(where, "path"))
         project = self.validate(ProjectConfig, table, where)
         self.known_engine(project.engine, where)
+        if engine and table.get("publish") == "checked" and not engine.capabilities.holds_back:
+            self.warnings.append(
+                f"{where}: engine '{project.engine}' cannot hold back a write, so readers see each build "
+                "before its checks run. A failed check still stops what comes after it."
+            )
         return project
 
     def key(self, key: str, where: str) -> str:
@@ -283,7 +289,13 @@ class _Parser:
                 self.fail(where, f"{seen[key]} names the same table. Remove one, or spell them alike.")
             yield key, where, table
 
-    def transfer(self, table: dict[str, Any], where: str) -> TransferConfig:
+    def transfer(self, key: str, table: dict[str, Any], where: str) -> TransferConfig:
+        if not (engine := self.engines[split_key(key)[0]]).capabilities.takes_transfers:
+            self.fail(
+                where,
+                f"an engine of type {engine.type} can be a transfer's source, but not its destination. "
+                "Load that table with the warehouse's own tools, and declare it as a source or a stream.",
+            )
         transfer = self.validate(TransferConfig, table, where)
         return transfer.model_copy(update={"source": self.key(transfer.source, _child(where, "from"))})
 

@@ -15,16 +15,30 @@ DEFAULT_TYPE = "duckdb"  # it needs no server, so new configurations start with 
 @cache
 def engine_types() -> dict[str, EntryPoint]:
     """The installed types, by the name that `type` takes in pipelines.toml."""
-    if found := {point.name: point for point in entry_points(group="pipelines.engines")}:
+    return _registered("pipelines.engines")
+
+
+@cache
+def default_engine() -> EntryPoint:
+    """The engine that serves every other type, through the dbt adapter of that name."""
+    return next(iter(_registered("pipelines.default_engine").values()))
+
+
+def _registered(group: str) -> dict[str, EntryPoint]:
+    if found := {point.name: point for point in entry_points(group=group)}:
         return found
     raise UsageError(
-        "No engine type is registered, so the install is out of date. Reinstall dagster-sql-pipelines."
+        "An engine type is not registered, so the install is out of date. Reinstall dagster-sql-pipelines."
     )
+
+
+def entry_point(engine_type: str) -> EntryPoint:
+    return engine_types().get(engine_type) or default_engine()
 
 
 def engine_spec(engine_type: str) -> EngineSpec:
     """Imports a type's spec. Raises UsageError if its package is broken."""
-    point = engine_types()[engine_type]
+    point = entry_point(engine_type)
     try:
         spec = point.load()()
         if not (isinstance(spec, EngineSpec) and issubclass(spec.settings, EngineSettings)):
@@ -54,7 +68,7 @@ def migrations() -> list[Migration]:
 
 def extra_for(engine_type: str) -> str | None:
     """The pip extra that installs a type's driver, if its package has one of the type's name."""
-    package = engine_types()[engine_type].dist
+    package = entry_point(engine_type).dist
     return engine_type if package and engine_type in package.metadata.get_all("Provides-Extra", []) else None
 
 
@@ -63,6 +77,6 @@ def create_engine(name: str, settings: EngineSettings) -> Engine:
     try:
         return engine_spec(settings.type).engine()(name, settings)
     except ImportError as error:
-        package, extra = engine_types()[settings.type].dist, extra_for(settings.type)
+        package, extra = entry_point(settings.type).dist, extra_for(settings.type)
         remedy = f"{package.name} with its [{extra}] extra" if package and extra else "it"
         raise UsageError(f"Engine '{name}' cannot import its driver: {error}. Install {remedy}.") from None

@@ -34,6 +34,9 @@ class Capabilities:
     bound_views: bool = False  # replacing a table or view drops the views that read it
     unbinds_views: bool = False  # a branch's plain views can read production's tables and not be bound
     billed: bool = False  # polls and jobs cost money or quota
+    quiet_seconds: float = 0  # where a poll wakes a billed warehouse: between polls of a table that is quiet
+    takes_transfers: bool = True  # it can be a transfer's destination
+    appends_by_default: bool = False  # a dbt incremental that names no strategy ignores its `unique_key`
     runs_sqlx: bool = False  # Dataform projects can build on it
     # The writes that it has a plain SQL statement for.
     sql_writes: frozenset[str] = frozenset({"insert", "update", "delete", "truncate", "new column"})
@@ -42,6 +45,10 @@ class Capabilities:
 
     def same_table(self, one: Relation, other: Relation) -> bool:
         return one == other if self.case_sensitive else str(one).lower() == str(other).lower()
+
+
+class UnknownType(ValueError):
+    """Nothing that is installed serves an engine's `type`. The message says what might."""
 
 
 class EngineSettings(BaseModel):
@@ -72,6 +79,11 @@ class EngineSettings(BaseModel):
         return key in cls.path_keys and isinstance(value, str)
 
     @classmethod
+    def is_secret(cls, key: str, value: object) -> bool:
+        """Whether this key, at any depth, holds a secret although its type does not say so."""
+        return False
+
+    @classmethod
     def with_paths(cls, table: dict[str, Any], resolve: Callable[[str, str], Any]) -> dict[str, Any]:
         """A copy of a table in which each path, at any depth, is replaced by `resolve(key, path)`."""
         return {key: resolve(key, each) if cls.is_path(key, each) else each for key, each in table.items()}
@@ -100,6 +112,16 @@ class EngineSettings(BaseModel):
     def default_database(self) -> str | None:
         """The database that three-part asset keys refer to."""
         return getattr(self, self.database_key) if self.database_key else None
+
+    @property
+    def project_schema(self) -> str | None:
+        """The `schema` of a project that sets none, if these settings give one."""
+        return None
+
+    @property
+    def packages(self) -> tuple[str, ...]:
+        """What pip must install for this engine, besides this package and its extras."""
+        return ()
 
     def is_attached(self, database: str | None) -> bool:
         """Whether queries can name this other database, which a transaction of ours cannot write."""

@@ -55,6 +55,10 @@ class _Turns:
         finally:
             self._switch(before)
 
+    def has_turn(self) -> bool:
+        """Whether the installed state stays as it is until this thread steps aside."""
+        return threading.get_ident() in self._running
+
     def _switch(self, state: State | None) -> None:
         thread = threading.get_ident()
         if self._running.get(thread) is state:
@@ -87,7 +91,7 @@ class _Turns:
 
 
 _turns = _Turns()
-opened, turn = _turns.opened, _turns.turn
+opened, turn, has_turn = _turns.opened, _turns.turn, _turns.has_turn
 
 
 def stepping_aside() -> AbstractContextManager[None]:

@@ -18,7 +18,7 @@ def keyed_incremental(tool: type[Project], scratch: Scratch) -> None:
 
     project.fill_source(SECOND)
     require_ok(project.sync())
-    expect("The rows after the second build", scratch.amounts(project.name), MERGED)
+    expect("The rows after the second build", scratch.amounts(project.name), _keyed(scratch))
     # Only the model's own count, as renewing the claim on the scratch schema may add a table too.
     left = [name for name in engine.tables(scratch.schema) if project.name in name and name not in tables]
     expect("Temporary tables left behind", left, [])
@@ -41,7 +41,7 @@ def checked_publish(tool: type[Project], scratch: Scratch) -> str:
         require_ok(report)  # it has the error that kept a check from running
     expect("The rows that each check found", [verdict.failing_rows for verdict in verdicts], [1, 1])
     held = [kind for kind in names if kind in scratch.engine.capabilities.holds_back]
-    for (kind, name), published in zip(names.items(), (SECOND, MERGED), strict=True):
+    for (kind, name), published in zip(names.items(), (SECOND, _keyed(scratch)), strict=True):
         expect(
             f"The {kind}'s rows after a bad build",
             scratch.amounts(name),
@@ -69,6 +69,11 @@ def swap(tool: type[Project], scratch: Scratch) -> None:
     require_ok(report)
     require(scratch.key(project.name) in report.built, "The edited model was not built again.")
     expect("The dependant's rows after the swap", scratch.amounts(reader), [(1, 11), (2, 21), (4, 41)])
+
+
+def _keyed(scratch: Scratch) -> list[tuple[int, int]]:
+    """The rows of a keyed incremental after its second build. Some dbt adapters ignore the key."""
+    return sorted(FIRST + SECOND) if scratch.engine.capabilities.appends_by_default else MERGED
 
 
 def _add_keyed_incremental(project: Project, name: str) -> None:

@@ -38,6 +38,12 @@ SOMEWHERE = {
     "holes": pa.array([[1, None], [None]]),
     "record": pa.array([{"n": 1, "tags": ["x"]}, {"n": None, "tags": []}]),
 }
+# For an engine that is only a source. Some file formats refuse dates before the Gregorian calendar.
+IN_PLAIN_SQL = {
+    **EVERYWHERE,
+    "day": pa.array([date(1900, 1, 1), date(9999, 12, 31)]),
+    **{name: SOMEWHERE[name] for name in ("money", "long_decimal")},
+}
 
 
 def table_of(columns: Mapping[str, pa.Array]) -> pa.Table:

@@ -19,6 +19,7 @@ from pipelines.core.report import Report
 from pipelines.core.requests import sync_request
 from pipelines.core.settings import EngineSettings
 from pipelines.execution.executor import Execution
+from pipelines.probes import plain_sql
 from pipelines.probes.probe import NotApplicable
 from pipelines.tools.transfer.bulk import Bulk
 from pipelines.workspace import CONFIG_NAME, Workspace
@@ -59,12 +60,23 @@ class Scratch:
     def put(self, name: str, rows: Rows, key: Sequence[str] = ()) -> Relation:
         """Makes a table of exactly these rows."""
         relation, table = Relation(self.schema, name), pa.table(rows)
+        if not self.engine.capabilities.takes_transfers:
+            plain_sql.put(self.engine, relation, table)
+            return relation
         self._publish(table, lambda staging: self.bulk.replace(relation, staging, table.schema, key))
         return relation
 
     def change(self, relation: Relation, rows: Rows, delete_where: str | None = None) -> None:
         """Upserts on `id`, and deletes."""
         table = pa.table(rows)
+        if not self.engine.capabilities.takes_transfers:
+            where = delete_where or "1 = 0"
+            found = self.engine.query(f"SELECT id FROM {self.engine.render(relation)} WHERE {where}")
+            ids, old = {*(row["id"] for row in found), *table["id"].to_pylist()}, self.read(relation)
+            kept = [row for row in old.to_pylist() if row["id"] not in ids]
+            return plain_sql.put(
+                self.engine, relation, pa.Table.from_pylist(kept + table.to_pylist(), old.schema)
+            )
         gone = delete_where and f"SELECT id FROM {self.engine.render(relation)} WHERE {delete_where}"
         self._publish(table, lambda staging: self.bulk.merge(relation, staging, table.schema, ["id"], gone))
 

@@ -12,7 +12,7 @@ from pipelines.core.graph import Relation
 from pipelines.core.report import Report
 from pipelines.probes.builds import FIRST, SECOND
 from pipelines.probes.probe import expect, require_ok
-from pipelines.probes.samples import EVERYWHERE, SOMEWHERE, expect_same, table_of
+from pipelines.probes.samples import EVERYWHERE, IN_PLAIN_SQL, SOMEWHERE, expect_same, table_of
 from pipelines.probes.scratch import Scratch
 
 # For each type of transfer, its settings and its source's rows in the second round.
@@ -24,7 +24,10 @@ TYPES: dict[str, tuple[dict[str, Any], list[tuple[int, int]]]] = {
 
 
 class _RoundTrip:
-    """Two transfers: from the local table `NAME_sent` to the engine's `NAME`, and on to `NAME_back`."""
+    """Two transfers: from the local table `NAME_sent` to the engine's `NAME`, and on to `NAME_back`.
+
+    On an engine that can only be a source, plain SQL takes the place of the first.
+    """
 
     def __init__(self, scratch: Scratch, local: Scratch, name: str, settings: dict[str, Any]) -> None:
         self._scratch, self._local, self._name = scratch, local, name
@@ -32,6 +35,8 @@ class _RoundTrip:
             scratch.key(name): f"{local.engine.name}/{local.schema}/{name}_sent",
             local.key(f"{name}_back"): scratch.key(name),
         }
+        if not scratch.engine.capabilities.takes_transfers:
+            sources = {local.key(f"{name}_back"): f"{scratch.engine.name}/{scratch.schema}/{name}"}
         self._transfers = {
             key: TransferConfig.model_validate({"from": source, **settings})
             for key, source in sources.items()
@@ -39,7 +44,10 @@ class _RoundTrip:
 
     def send(self, rows: pa.Table) -> Report:
         local = self._local
-        local.put(f"{self._name}_sent", rows)
+        if self._scratch.engine.capabilities.takes_transfers:
+            local.put(f"{self._name}_sent", rows)
+        else:
+            self._scratch.put(self._name, rows)
         return self._scratch.sync(
             transfers=self._transfers, engines={local.engine.name: local.engine.settings}
         )
@@ -75,6 +83,11 @@ def follows_its_source(transfer_type: str, scratch: Scratch) -> None:
 
 def column_types(scratch: Scratch) -> str | None:
     """Every value comes back as it was, or its column is refused by name."""
+    if not scratch.engine.capabilities.takes_transfers:
+        with _round_trip(scratch, "transfer_types", {"key": "id"}) as trip:
+            require_ok(trip.send(sent := table_of(IN_PLAIN_SQL)))
+            expect_same(trip.returned(), sent)
+        return "It can be a transfer's source, and not its destination."
     optional = dict(SOMEWHERE)
     with _round_trip(scratch, "transfer_types", {"key": "id"}) as trip:
         while True:

@@ -6,14 +6,19 @@ Give secrets as `dagster.EnvVar`, which keeps them out of the UI. A driver is im
 # mypy: disable-error-code="misc"
 
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from pydantic import Field, SecretStr
+
+from pipelines.core.errors import UsageError
+from pipelines.core.settings import EngineSettings, UnknownType
+from pipelines.engines.adapter.settings import AdapterSettings
 from pipelines.engines.bigquery.settings import BigQuerySettings
 from pipelines.engines.duckdb.settings import DuckDBSettings
 from pipelines.engines.postgres.settings import PostgresSettings
 from pipelines.engines.risingwave.settings import RisingWaveSettings
 from pipelines.engines.rockset.settings import RocksetSettings
-from pipelines.resources.base import resource_base
+from pipelines.resources.base import EngineResource, resource_base
 from pipelines.resources.tables import Tables as Tables
 
 if TYPE_CHECKING:
@@ -50,6 +55,32 @@ class BigQueryResource(resource_base(BigQuerySettings)):
     def get_client(self) -> "bigquery.Client":
         """Google's own client, signed in. Jobs started on it get none of this resource's job settings."""
         return self.engine.api.client
+
+
+class AdapterResource(EngineResource):
+    """Any warehouse that has an installed dbt adapter. Queries take `:name` parameters.
+
+    `profile` has the keys of a dbt target. Put those whose values are secret or `EnvVar` in `secrets`.
+    """
+
+    type: str
+    profile: dict[str, Any] = Field(default_factory=dict)
+    secrets: dict[str, str] = Field({}, repr=False, json_schema_extra={"dagster__is_secret": True})
+
+    def __init__(self, **fields: Any) -> None:
+        # Dagster shows a resource's fields in its UI.
+        if exposed := AdapterSettings.keys_with_secrets(fields.get("profile") or {}):
+            raise UsageError(f"AdapterResource: move '{exposed[0]}' from `profile` to `secrets`.")
+        super().__init__(**fields)
+
+    def _settings(self) -> EngineSettings:
+        secrets = {key: SecretStr(value) for key, value in self.secrets.items()}
+        # The prefix gets the adapter even for a type that has an engine of its own.
+        table = {**self.profile, **secrets, "type": f"dbt-{self.type.removeprefix('dbt-')}"}
+        try:
+            return AdapterSettings.model_validate(AdapterSettings.with_defaults(self.type, table))
+        except UnknownType as error:
+            raise UsageError(f"AdapterResource: unknown type '{self.type}'. {error}") from None
 
 
 class RocksetResource(resource_base(RocksetSettings)):

@@ -23,12 +23,13 @@ class EngineResource(ConfigurableResource):
     def engine(self) -> Engine:
         """The whole engine: catalog, sessions and transactions. It connects when first used."""
         if self._engine is None:
-            given = {
-                key: value for key in type(self).model_fields if (value := getattr(self, key)) is not None
-            }
-            settings = self.settings_class.model_validate(given)
+            settings = self._settings()
             self._engine = create_engine(settings.type, settings)
         return self._engine
+
+    def _settings(self) -> EngineSettings:
+        given = {key: value for key in type(self).model_fields if (value := getattr(self, key)) is not None}
+        return self.settings_class.model_validate(given)
 
     def query(self, sql: str, parameters: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
         """Runs a query in the engine's own dialect, with its own style of named parameters."""

@@ -41,6 +41,8 @@ _JOINING = ("ATTACH PARTITION", "DETACH PARTITION", "INHERIT", "PARTITION OF", "
 _OUTSIDE_SCHEMAS = (
     "DATABASE", "FOREIGN DATA", "FOREIGN SERVER", "LANGUAGE", "LARGE OBJECT", "PARAMETER", "TABLESPACE",
 )
+_WITH_TABLES_IN_FOLDERS = ("athena", "databricks", "spark", "trino")
+_LOCATIONS = ("EXTERNAL_LOCATION", "LOCATION", "PATH")
 _WRITING_PRAGMAS = ("COPY_DATABASE", "IMPORT_DATABASE")
 # fmt: on
 
@@ -152,7 +154,9 @@ class Grammar(QueryGrammar):
         self.found.may_reach_further = True
         subject = self.found.targets[-1]
         while reader.within(depth):
-            if reader.peek().depth > depth:
+            if self._dialect in _WITH_TABLES_IN_FOLDERS and self._accept_location():
+                self.export()
+            elif reader.peek().depth > depth:
                 self.query_part()
             elif until_query and reader.accept("AS"):
                 self.query(depth)
@@ -175,6 +179,16 @@ class Grammar(QueryGrammar):
                 self.found.may_reach_further = False  # it cannot run in a transaction
             elif reader.within(depth):
                 self.query_part()
+
+    def _accept_location(self) -> bool:
+        """Passes the words before the path of a table's files, which writing the table would replace."""
+        peek = self.reader.peek
+        length = 2 if peek(1).text == "=" else 1
+        if peek().word.strip("'\"") not in _LOCATIONS or peek(length).kind != "string":
+            return False
+        for _ in range(length):
+            self.reader.take()
+        return True
 
     def _rename(self, subject: Target, name: tuple[str, ...]) -> None:
         if len(name) > 1 or len(subject.parts) > 1 or subject.kind == "SCHEMA":

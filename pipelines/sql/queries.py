@@ -89,6 +89,8 @@ class QueryGrammar:
             reader.accept("INTO")  # a column's name
         elif token.word == "WITH" and self._at_with_clause():
             self._with(token.depth)
+        elif token.word == "INSERT" and reader.at("OVERWRITE"):  # Spark's FROM ... INSERT
+            self._insert(token.depth)
         elif token.word == "INTO":
             words = reader.accept_all({*TEMPORARY, "GLOBAL", "LOCAL", "UNLOGGED", "TABLE"})
             if not reader.accept("NAME"):  # UNPIVOT ... INTO NAME

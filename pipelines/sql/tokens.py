@@ -1,5 +1,6 @@
 """Splits SQL into tokens. Unlike a parser, it accepts any text."""
 
+import dataclasses
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ class Syntax:
     word: str  # an unquoted name or a keyword
     first_word: str  # a word that starts a dotted path
     nested_comments: bool
+    backslash_escapes: bool = True  # in a plain string
 
 
 BIGQUERY = Syntax(
@@ -36,7 +38,33 @@ STANDARD = Syntax(
     word=r"\w[\w$]*",
     first_word=r"[^\W\d][\w$]*",
     nested_comments=True,
+    backslash_escapes=False,
 )
+_ESCAPED = r"'(?:[^'\\]|\\.|'')*+'"
+_SNOWFLAKE = dataclasses.replace(
+    STANDARD,
+    line_comment="--|//",
+    string=rf"{_ESCAPED}|\$\$.*?\$\$",
+    nested_comments=False,
+    backslash_escapes=True,
+)
+_SPARK = Syntax(
+    line_comment="--",
+    string=rf"""[rR](?:'[^']*'|"[^"]*")|{_ESCAPED}|"(?:[^"\\]|\\.)*+\"""",
+    quoted_name=r"`(?:[^`]|``)*+`",
+    word=r"\w+",
+    first_word=r"[^\W\d]\w*",
+    nested_comments=True,
+)
+_SYNTAXES = {
+    "bigquery": BIGQUERY,
+    "snowflake": _SNOWFLAKE,
+    "redshift": dataclasses.replace(
+        STANDARD, string=rf"{_ESCAPED}|{STANDARD.string}", backslash_escapes=True
+    ),
+    **dict.fromkeys(("athena", "trino"), dataclasses.replace(STANDARD, nested_comments=False)),
+    **dict.fromkeys(("clickhouse", "databricks", "doris", "hive", "mysql", "spark", "starrocks"), _SPARK),
+}
 _COMMENT_DELIMITER = re.compile(r"/\*|\*/")
 _STANDARD_PART = re.compile(r'"((?:[^"]|"")*)"|([\w$]+)')
 
@@ -78,7 +106,7 @@ class Token(NamedTuple):
 
 def syntax_of(dialect: str) -> Syntax:
     """The lexical rules for one of sqlglot's dialect names."""
-    return BIGQUERY if dialect in ("bigquery", "databricks", "hive", "spark") else STANDARD
+    return _SYNTAXES.get(dialect, STANDARD)
 
 
 def tokenize(sql: str, syntax: Syntax = BIGQUERY, *, paths: bool = True) -> list[Token]:

@@ -192,12 +192,14 @@ def test_projects_that_share_an_engine_keep_the_keys_of_both_profiles(project):
     assert load_config(project.root, "prod").engines["warehouse"].path.name == "production.duckdb"
 
 
-def test_an_unsupported_production_target_does_not_become_the_local_file(project):
+def test_a_production_target_with_no_adapter_does_not_become_the_local_file(project, monkeypatch):
+    monkeypatch.setenv("SHOP_PASSWORD", "hunter2")
     profile = "shop: {outputs: {dev: {type: duckdb}, prod: {type: oracle, password: hunter2}}}"
     project.write({"dbt_project.yml": "profile: shop", "profiles.yml": profile})
     command(project, "init")
     assert load_config(project.root).engines["warehouse"].type == "duckdb"
-    with pytest.raises(UsageError, match="unknown type 'oracle'"):
+    assert "hunter2" not in (project.root / "pipelines.toml").read_text()
+    with pytest.raises(UsageError, match=r"unknown type 'oracle'.* install the package dbt-oracle"):
         load_config(project.root, "prod")
 
 

@@ -12,7 +12,7 @@ import requests
 
 from pipelines.core.graph import Relation
 from pipelines.core.naming import STATE_SCHEMA
-from tests.support.servers import open_engine, postgres, rockset
+from tests.support.servers import open_engine, postgres, rockset, spark
 
 
 def unwatched_name(db):
@@ -80,6 +80,32 @@ class PostgresBrake(_SleepingView):
             return bool(observer.query(asleep))
 
 
+class AdapterPostgresBrake(PostgresBrake):
+    def server(self):
+        return {**self.db.table, "type": "postgres"}
+
+
+class SparkBrake:
+    """The slow query sleeps in short steps, as Spark stops a task only between two rows."""
+
+    def __init__(self, db, folder):
+        self.db, self.pause = db, unwatched_name(db)
+        self.release()
+
+    def _define(self, select):
+        self.db.engine.execute(f"CREATE OR REPLACE VIEW {self.pause} AS {select}")
+
+    def apply(self, seconds):
+        sleep = "java_method('java.lang.Thread', 'sleep', 100L + 0 * id)"
+        self._define(f"SELECT CAST(count({sleep}) > 0 AS INT) AS one FROM range(0, {seconds * 10}, 1, 1)")
+
+    def release(self):
+        self._define("SELECT 1 AS one")
+
+    def is_running(self):
+        return spark.server().is_sleeping()
+
+
 class RisingWaveBrake(PostgresBrake):
     def server(self):
         """The PostgreSQL database behind the stand-in."""
@@ -130,4 +156,6 @@ BRAKES = {
     "risingwave": RisingWaveBrake,
     "bigquery": BigQueryBrake,
     "rockset": RocksetBrake,
+    "dbt-postgres": AdapterPostgresBrake,
+    "spark": SparkBrake,
 }

@@ -7,21 +7,20 @@ from pathlib import Path
 import pytest
 
 from tests.contract import gaps
-from tests.contract.harness import Database
+from tests.contract.harness import Database, every_type
 from tests.contract.models import KINDS
-from tests.support.servers import database, engine_types, open_engine
+from tests.support.servers import database, open_engine
 
 
 def pytest_collection_modifyitems(items):
     """Marks the known gaps, and leaves out the kinds of model that a tool does not have."""
-    for item in list(items):
+    for item in [item for item in items if item.path.parent == Path(__file__).parent]:
         params = item.callspec.params if hasattr(item, "callspec") else {}
-        if item.path.parent == Path(__file__).parent and "site" in params:
-            (engine, tool), kind = params["site"], params.get("kind")
-            if kind and kind not in KINDS[tool]:
-                items.remove(item)
-            for mark in gaps.marks(engine, tool, kind or item.originalname.removeprefix("test_")):
-                item.add_marker(mark)
+        engine, tool = params.get("site") or (params.get("db") or params.get("probed"), "")
+        if (kind := params.get("kind")) and kind not in KINDS[tool]:
+            items.remove(item)
+        for mark in gaps.marks(engine, tool, kind or params.get("name") or item.originalname[len("test_") :]):
+            item.add_marker(mark)
 
 
 @pytest.fixture
@@ -37,6 +36,6 @@ def open_database(tmp_path):
         yield open_one
 
 
-@pytest.fixture(params=engine_types())
+@pytest.fixture(params=every_type())
 def db(request, open_database):
     return open_database(request.param)

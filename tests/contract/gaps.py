@@ -1,4 +1,4 @@
-"""Every known gap in test_models.py, by name.
+"""Every known gap in this suite, by name.
 
 A gap whose test can run is a strict xfail, so closing the gap fails the suite until its row is deleted.
 """
@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.support.servers import ADAPTER_TYPES
+
 
 class Gap(NamedTuple):
     engine: str
-    tool: str
-    test: str  # a kind of model, or a test's name without `test_`; * is a wildcard
+    tool: str  # empty for a test that builds no project
+    test: str  # a kind of model, a probe, or a test's name without `test_`; * is a wildcard
     of: str  # "engine", "stand-in" or "product"
     reason: str
     runs: bool = True
@@ -28,6 +30,11 @@ GAPS = [
     Gap("rockset", "dbt", "microbatch", "engine", "it cannot delete a batch's old rows", runs=False),
     Gap("rockset", "dbt", "snapshot", "engine", "it has no MERGE"),
     Gap("rockset", "sqlx", "*", "product", "SQLX is not translated for this engine", runs=False),
+    *(
+        Gap(engine, "", test, "product", "it is only a source of transfers", runs=False)
+        for engine in ADAPTER_TYPES
+        for test in ("a_bad_key_leaves_the_destination_*", "other_types_survive_*")
+    ),
 ]  # fmt: skip
 
 

@@ -1,6 +1,21 @@
 """The probes' scratch schema, on a test server."""
 
+import pytest
+
 from pipelines.probes.scratch import Scratch
+from tests.support.servers import ADAPTER_TYPES, engine_types
+
+
+def case(engine_type, *values, group=None, id=None):
+    """A test's parameters. All of Spark's tests go to one process, so that one server is started."""
+    marks = (
+        [pytest.mark.xdist_group(group)] if (group := "spark" if engine_type == "spark" else group) else []
+    )
+    return pytest.param(*values, id=id, marks=marks + [pytest.mark.spark] * (engine_type == "spark"))
+
+
+def every_type(group=""):
+    return [case(name, name, group=group and f"{name}-{group}") for name in (*engine_types(), *ADAPTER_TYPES)]
 
 
 class Database(Scratch):

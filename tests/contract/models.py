@@ -49,7 +49,9 @@ def dbt_files(engine_type, raw, pause, begin):
         unique_key, with_key = "_id", f"select cast(id as string) as _id, id, amount from {source('events')}"
     batches = {"event_time": "happened", "batch_size": "day", "begin": begin} | {
         "postgres": {"unique_key": "id"},
+        "dbt-postgres": {"unique_key": "id"},
         "risingwave": {"unique_key": "id"},
+        "spark": {"partition_by": "happened"},
         "bigquery": {"partition_by": {"field": "happened", "data_type": "timestamp", "granularity": "day"}},
     }.get(engine_type, {})
     models = {

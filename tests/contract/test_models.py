@@ -10,6 +10,7 @@ import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,10 +19,10 @@ import pytest
 from pipelines.core.errors import Cancelled
 from pipelines.core.requests import sync_request
 from pipelines.execution.executor import Execution
-from tests.contract.harness import Database
+from tests.contract.harness import Database, case
 from tests.contract.models import KINDS
 from tests.contract.sites import Site, key
-from tests.support.servers import database, engine_types, open_engine
+from tests.support.servers import ADAPTER_TYPES, database, engine_types, open_engine
 
 FIRST = [(1, 10), (2, 20), (4, 40)]
 SECOND = [(1, 10), (2, 21), (3, 30)]
@@ -39,9 +40,8 @@ SYNC = "import sys, pathlib, tests.support.project as p; p.Project(pathlib.Path(
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param((engine, tool), id=f"{engine}-{tool}", marks=pytest.mark.xdist_group(f"{engine}-{tool}"))
-        for engine in engine_types()
-        for tool in KINDS
+        case(engine, (engine, tool), id=f"{engine}-{tool}", group=f"{engine}-{tool}")
+        for engine, tool in [*product(engine_types(), KINDS), *product(ADAPTER_TYPES, ["dbt"])]
     ],
 )
 def site(request, tmp_path_factory):

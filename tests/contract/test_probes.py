@@ -8,16 +8,13 @@ import pytest
 
 from pipelines.probes import signals
 from pipelines.probes.suite import PROBES, run_probes
-from tests.contract.harness import Database
+from tests.contract.harness import Database, every_type
 from tests.engines.bigquery.proxy import ANY_JOB, Proxy
 from tests.support.samples import install_dataform_core
-from tests.support.servers import database, engine_types, is_real_service, open_engine
+from tests.support.servers import database, is_real_service, open_engine
 
 
-@pytest.fixture(
-    scope="module",
-    params=[pytest.param(name, marks=pytest.mark.xdist_group(f"{name}-probes")) for name in engine_types()],
-)
+@pytest.fixture(scope="module", params=every_type("probes"))
 def probed(request, tmp_path_factory):
     """The database, each probe's result by name, and the schemas that the probes created."""
     folder = tmp_path_factory.mktemp("probes")

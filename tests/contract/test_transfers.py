@@ -9,13 +9,14 @@ from pipelines.core.naming import Names, written_schemas
 from pipelines.core.requests import sync_request
 from pipelines.diff.compare import compare
 from pipelines.execution.executor import execute
-from tests.support.servers import engine_types, engines_toml
+from tests.contract.harness import case
+from tests.support.servers import ADAPTER_TYPES, engine_types, engines_toml
 
 KEY = "into/landing/events"
 PAIRS = sorted(
     {pair for x in engine_types() for pair in ((x, "duckdb"), ("duckdb", x), (x, x))}
     - {("duckdb", "bigquery")}  # the emulator is slow, and the next pair covers it
-    | {("risingwave", "bigquery")}
+    | {("risingwave", "bigquery"), *((x, "duckdb") for x in ADAPTER_TYPES)}
 )
 
 
@@ -58,7 +59,7 @@ class Pair:
         return self.destination.read(self.names.relation(KEY)).to_pylist()
 
 
-@pytest.mark.parametrize(("source_type", "destination_type"), PAIRS)
+@pytest.mark.parametrize(("source_type", "destination_type"), [case(x, x, y) for x, y in PAIRS])
 def test_the_destination_follows_every_kind_of_change(project, open_database, source_type, destination_type):
     source = open_database(source_type)
     pair = Pair(

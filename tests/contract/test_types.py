@@ -3,11 +3,11 @@
 import pytest
 
 from pipelines.core.errors import EngineError
-from pipelines.probes.samples import EVERYWHERE, SOMEWHERE, expect_same, table_of
+from pipelines.probes.samples import EVERYWHERE, IN_PLAIN_SQL, SOMEWHERE, expect_same, table_of
 
 
 def test_common_types_survive(db):
-    sent = table_of(EVERYWHERE)
+    sent = table_of(EVERYWHERE if db.engine.capabilities.takes_transfers else IN_PLAIN_SQL)
     expect_same(db.read(db.put("samples", sent)), sent)
 
 

@@ -23,7 +23,8 @@ from pipelines.workspace import CONFIG_NAME
 _MAX_DEPTH = 5
 _SKIPPED_FOLDERS = ("dbt_packages", "dbt_modules", "node_modules", "target", "logs", "venv", "site-packages")
 _EXAMPLE_PROJECTS = ("dbt_project", "dataform_project", "python_project")
-_SAME_ENGINE_KEYS = ("type", "host", "port", "dbname", "project", "api_server", "path")
+_SAME_ENGINE_KEYS = ("type", "account", "host", "port", "api_server", "path", "http_path")
+_SAME_DATABASE_KEYS = ("dbname", "database", "catalog", "project")
 # Of the ways in which DuckDB answers otherwise than these engines, it has settings for two.
 _LIKE_POSTGRES = {"postgres", "risingwave"}
 _AS_POSTGRES = {"integer_division": True, "default_null_order": "postgres"}
@@ -45,7 +46,8 @@ class _Engine:
     def suits(self, profile: Profile) -> bool:
         """Projects share an engine unless their profiles disagree, as that is what joins their graphs."""
         if self.production and profile.production:
-            return all(self.production.get(key) == profile.production.get(key) for key in _SAME_ENGINE_KEYS)
+            keys = (*_SAME_ENGINE_KEYS, *_SAME_DATABASE_KEYS)
+            return all(self.production.get(key) == profile.production.get(key) for key in keys)
         return not (self.local_file and profile.local_file) or self.local_file == profile.local_file
 
 

@@ -94,12 +94,13 @@ def container_files(config: Config, package: str | None) -> dict[str, bytes]:
     data_folders = _data_folders(config)
     drivers = filter(None, (extra_for(engine.type) for engine in config.engines.values()))
     extras = ",".join(sorted({"postgres", *drivers}))  # Dagster's own storage is in PostgreSQL
+    packages = sorted({package for engine in config.engines.values() for package in engine.packages})
     source, wheels = _source(package)
     code = ["dagster", "api", "grpc", "-h", "0.0.0.0", "-p", str(_CODE_PORT), "-m", "pipelines.location"]
     dockerfile = _DOCKERFILE.format(
         python=f"{sys.version_info.major}.{sys.version_info.minor}",
         copy_wheel="".join(f"COPY {name} /opt/wheels/\n" for name in wheels),
-        requirement=shlex.quote(f"{_DISTRIBUTION}[{extras}]{source}"),
+        requirement=shlex.join([f"{_DISTRIBUTION}[{extras}]{source}", *packages]),
         home=_HOME,
         env=json.dumps(config.env),
         config=json.dumps(f"/app/{config.file.name}"),

@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
-from pipelines.config.registry import DEFAULT_TYPE, engine_spec, engine_types
+from pipelines.config.registry import DEFAULT_TYPE, engine_spec
 from pipelines.config.variables import variable_that_sets
 from pipelines.core.errors import UsageError
-from pipelines.core.settings import secrets_within
+from pipelines.core.settings import EngineSettings, UnknownType, secrets_within
 
 Table = dict[str, Any]
 
@@ -110,10 +110,12 @@ def dbt_profile(folder: Path, root: Path) -> Profile:
     profile.schema = _value(
         next(filter(None, map(output.get, _SCHEMA_KEYS)), None), "DBT_SCHEMA", profile.notes
     )
-    if target and output.get("type") not in engine_types():
-        profile.notes.append(f"{output.get('type')} is not a supported engine, so `--env prod` will fail.")
-        profile.production = {"type": str(output.get("type"))}  # without it, prod would be the local file
-    elif target:
+    if target:
+        output = {**output, "type": str(output.get("type")).lower()}
+        try:
+            engine_spec(output["type"]).settings.with_defaults(name, {"type": output["type"]})
+        except UnknownType as error:
+            profile.notes.append(f"`--env prod` will fail, as nothing here serves {output['type']}. {error}")
         profile.production, profile.target = _engine_table(output, name, folder, profile.notes), target
         if output["type"] == DEFAULT_TYPE:  # one in memory must not become the local file
             profile.production.setdefault("path", root / ".pipelines" / "production.duckdb")
@@ -133,7 +135,8 @@ def _engine_table(output: Table, profile: str, folder: Path, notes: list[str]) -
             f"{folder}: its dbt profile sets {error}. A {output['type']} engine does not support that, "
             "so models could differ from dbt's. If none needs it, remove it from the profile."
         ) from None
-    if unknown := [str(key) for key, value in given.items() if value and key not in fields]:
+    known = given if settings.model_config.get("extra") == "allow" else fields
+    if unknown := [str(key) for key, value in given.items() if value and key not in known]:
         notes.append(f"these keys of its profile were left out: {', '.join(unknown)}.")
     table = {"type": output["type"]}
     for key, value in settings.with_paths(given, lambda _, path: _path(path, folder)).items():
@@ -142,7 +145,28 @@ def _engine_table(output: Table, profile: str, folder: Path, notes: list[str]) -
             is_secret = not isinstance(value, list) and _SECRET_KEY.search(key)
             secret = bool(is_secret) or "Secret" in str(fields[key].annotation)
             table[key] = _value(value, variable, notes, secret=secret)
+        elif key in known and value is not None:
+            table[key] = _unknown_value(settings, key, value, f"{profile}_{key}", notes)
     return table
+
+
+def _unknown_value(
+    settings: type[EngineSettings],
+    key: str,
+    value: Any,
+    variable: str,
+    notes: list[str],
+    within: bool = False,
+) -> Any:
+    """The value of a key that only the adapter knows. `within` says that it is a part of a secret."""
+    within = within or settings.is_secret(key, value)
+    if isinstance(value, dict):
+        items = ((str(name), item) for name, item in value.items() if item is not None)
+        return {n: _unknown_value(settings, n, item, f"{variable}_{n}", notes, within) for n, item in items}
+    if isinstance(value, list):
+        numbered = enumerate(value, 1)
+        return [_unknown_value(settings, key, item, f"{variable}_{n}", notes, within) for n, item in numbered]
+    return _value(value, variable, notes, secret=within or any(secrets_within(value)))
 
 
 def _path(text: str, folder: Path) -> Any:

@@ -199,7 +199,9 @@ class ManifestReader:
         else:
             materialized = "function" if props["resource_type"] == "function" else config["materialized"]
             kind = self._backend.adjust_kind(kind_of(materialized, self._connection))
-        ignores_key = config.get("incremental_strategy") == "append" and not capabilities.only_merge_key
+        appends = kind.name == "incremental" and capabilities.appends_by_default
+        strategy = config.get("incremental_strategy") or ("append" if appends else None)
+        ignores_key = strategy == "append" and not capabilities.only_merge_key
         unique_key = () if ignores_key else config.get("unique_key") or ()
         # On a streaming engine, rebuilding a view would drop the materialized views that read it.
         rebuildable = kind.name == "view" and not capabilities.self_updating_views

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
-from pipelines.config.registry import engine_types
+from pipelines.config.registry import default_engine, engine_types
 from pipelines.config.variables import spellings
 from pipelines.core.builder import Builder, RunContext
 from pipelines.core.config import Config
@@ -61,7 +61,8 @@ class _Parsed:
 def _own_code() -> str:
     """A hash of the code that shapes a parse. Any installed engine may define a materialization."""
     here = Path(__file__).parent
-    engines = [_package_digest(point.module) for _, point in sorted(engine_types().items())]
+    modules = [point.module for point in (*engine_types().values(), default_engine())]
+    engines = [_package_digest(module) for module in sorted(modules)]
     folders = [files_digest(folder) for folder in (here, here.parents[1] / "core", here.parents[1] / "sql")]
     return fingerprint(folders, (here.parent / "sql_inputs.py").read_bytes(), engines, version("dbt-core"))
 

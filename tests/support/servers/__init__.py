@@ -17,24 +17,33 @@ The suite writes only to schemas whose names start with `contract_`, and drops t
 import json
 import os
 import socket
+import subprocess
+import sys
 from contextlib import nullcontext
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import tomlkit
+from filelock import FileLock
 
 from pipelines.config.registry import create_engine, engine_spec
 from pipelines.config.registry import engine_types as installed_types
 
+TOOLS = Path(__file__).parents[3] / ".tools"
+# The types that the engine for any dbt adapter serves here. They are optional installs.
+ADAPTER_TYPES = ["dbt-postgres", "snowflake", "spark"]
+
 
 def engine_types():
+    """Those that have an engine of their own."""
     here = Path(__file__).parent
     return [name for name in installed_types() if (here / f"{name}.py").exists() or (here / name).is_dir()]
 
 
 def server_module(engine_type):
-    return import_module(f"{__name__}.{engine_type}")
+    return import_module(f"{__name__}.{engine_type.replace('-', '_')}")
 
 
 def is_real_service(engine_type):
@@ -52,6 +61,25 @@ def unavailable(reason):
     if os.environ.get("PIPELINES_TEST_NO_SKIP") == "1":
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+def tool_environment(name, requirements, base_python=lambda: sys.executable):
+    """The Python of an environment under .tools that has these packages. It is made on first use."""
+    environment = TOOLS / name
+    python, marker = environment / "bin/python", environment / "installed.txt"
+    TOOLS.mkdir(exist_ok=True)
+    with FileLock(TOOLS / f"{name}.lock"):
+        if not (python.exists() and marker.exists() and tuple(marker.read_text().split()) == requirements):
+            uv = [sys.executable, "-m", "uv", "--quiet", "--no-python-downloads"]
+            subprocess.run([*uv, "venv", "--clear", "--python", base_python(), environment], check=True)
+            subprocess.run([*uv, "pip", "install", "--python", python, *requirements], check=True)
+            marker.write_text("\n".join(requirements))
+    return python
+
+
+def require_adapter(name):
+    if not find_spec(f"dbt.include.{name}"):
+        unavailable(f"dbt-{name} is not installed. `make adapters` installs it.")
 
 
 def free_port():

@@ -14,20 +14,16 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock
-
-from tests.support.servers import engines_toml, unavailable
+from tests.support.servers import TOOLS, engines_toml, tool_environment, unavailable
 
 PARAMETER = "@{}"
 # The launcher patches the emulator's internals, and these two decide what SQL it understands.
 REQUIREMENTS = ("local-bigquery==0.4.0", "duckdb==2.0.1", "sqlglot==30.41.0")
-TOOLS = Path(__file__).parents[3] / ".tools"
 
 _statement_logs = []  # the running emulator's, open where the last check stopped
 checked = {}  # for each distinct statement, whether it was analyzed or only parsed
@@ -55,16 +51,7 @@ def _python() -> Path:
 
 def install() -> Path:
     """Returns the Python of the emulator's environment."""
-    environment = TOOLS / "local-bigquery"
-    python, marker = environment / "bin/python", environment / "installed.txt"
-    TOOLS.mkdir(exist_ok=True)
-    with FileLock(TOOLS / "local-bigquery.lock"):
-        if not (python.exists() and marker.exists() and tuple(marker.read_text().split()) == REQUIREMENTS):
-            uv = [sys.executable, "-m", "uv", "--quiet", "--no-python-downloads"]
-            subprocess.run([*uv, "venv", "--clear", "--python", _python(), environment], check=True)
-            subprocess.run([*uv, "pip", "install", "--python", python, *REQUIREMENTS], check=True)
-            marker.write_text("\n".join(REQUIREMENTS))
-    return python
+    return tool_environment("local-bigquery", REQUIREMENTS, _python)
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from dbt_common.clients import agate_helper, jinja
 from dbt_common.events.base_types import BaseEvent
 from jinja2.nodes import Template
 
+from pipelines.core.turns import has_turn
 from pipelines.tools.dbt.internals import lazy_context
 
 _MOST_TEMPLATES = 20_000
@@ -107,7 +108,10 @@ def _compile_once(self: jinja.MacroFuzzEnvironment, source: Any, *arguments: Any
 
 def _init_event(self: BaseEvent, *arguments: Any, **fields: Any) -> None:
     """dbt would encode several events for each statement, and few are ever shown."""
-    vars(self)["_unencoded"] = arguments, fields
+    if has_turn():
+        vars(self)["_unencoded"] = arguments, fields
+    else:  # these patches may be gone by the time that the event is read
+        _stock_init_event(self, *arguments, **fields)
 
 
 def _after_encoding(method: Callable[..., Any]) -> Callable[..., Any]:

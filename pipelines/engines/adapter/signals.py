@@ -1,0 +1,40 @@
+"""Change detection from the adapter's last-modified metadata, or else from a checksum."""
+
+from typing import TYPE_CHECKING
+
+from pipelines.core.engine import Signals
+from pipelines.core.errors import EngineError
+from pipelines.core.fingerprints import fingerprint
+from pipelines.core.graph import Relation
+from pipelines.engines.adapter.columns import columns_of, row_hash
+
+if TYPE_CHECKING:
+    from pipelines.engines.adapter.engine import AdapterEngine
+
+
+class AdapterSignals(Signals):
+    """Only a plain table's metadata follows its rows. Anything else is scanned."""
+
+    engine: "AdapterEngine"
+
+    def read(self, relation: Relation, *, subscription: str | None = None) -> str:
+        engine = self.engine
+        with engine.current_view():
+            modified = self._last_modified(relation)
+            if not (columns := columns_of(engine, relation)):
+                raise EngineError(f"{relation} does not exist, or this login may not read it.")
+            shape = fingerprint([column[:2] for column in columns])
+            if modified:
+                return f"{shape}@{modified}"
+            total = f"SUM(CAST({row_hash(engine, columns)} AS DECIMAL(38, 0)))"
+            [row] = engine.query(f"SELECT COUNT(*) AS n, {total} AS total FROM {engine.render(relation)}")
+        return f"{shape}={row['n']},{int(row['total'] or 0)}"
+
+    def _last_modified(self, relation: Relation) -> str | None:
+        engine = self.engine
+        is_wanted = (engine.settings.signal or engine.traits.signal) == "metadata"
+        if not (is_wanted and engine.client.has_last_modified and engine.kind(relation) == "table"):
+            return None
+        moment = engine.client.last_modified(engine.stored(relation))
+        # dbt gives the year 1 for NULL, and a catalog that keeps no such time may give 1970.
+        return str(moment.timestamp()) if moment.year > 1970 else None
