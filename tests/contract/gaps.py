@@ -30,6 +30,11 @@ GAPS = [
     Gap("rockset", "dbt", "microbatch", "engine", "it cannot delete a batch's old rows", runs=False),
     Gap("rockset", "dbt", "snapshot", "engine", "it has no MERGE"),
     Gap("rockset", "sqlx", "*", "product", "SQLX is not translated for this engine", runs=False),
+    Gap("snowflake", "", "parameters_and_literals_stay_text", "stand-in",
+        "fakesnow takes $y within a string for a variable", runs=False),
+    Gap("spark", "dbt", "keyed", "engine", "its plain tables have no MERGE, so dbt-spark appends"),
+    Gap("spark", "dbt", "materialized_view", "engine", "it has no materialized views"),
+    Gap("spark", "dbt", "snapshot", "engine", "its plain tables have no MERGE"),
     *(
         Gap(engine, "", test, "product", "it is only a source of transfers", runs=False)
         for engine in ADAPTER_TYPES

@@ -16,7 +16,7 @@ def test_parameters_and_literals_stay_text(db):
 def test_a_rejected_statement_is_an_engine_error_and_leaves_the_engine_usable(db):
     with pytest.raises(EngineError):
         db.engine.query("SELEC 1")
-    with pytest.raises(EngineError, match=f"{db.schema}|no_such_table"):
+    with pytest.raises(EngineError, match=f"(?i){db.schema}|no_such_table"):
         db.engine.query(f"SELECT * FROM {db.engine.render(Relation(db.schema, 'no_such_table'))}")
     assert db.engine.query("SELECT 1 AS one") == [{"one": 1}]
 
@@ -27,10 +27,11 @@ def test_the_catalog_follows_tables_with_awkward_names(db):
     assert db.schema not in engine.schemas()
 
     rows = {"id": [1], "select": ["a"], "Two Words": ["b"], "größe": ["c"]}
-    table = db.put("Order-Items", rows)
+    name = "order" if db.table["type"] in ("spark", "trino") else "Order-Items"  # they keep no capitals
+    table = db.put(name, rows)
     assert db.schema in engine.schemas()
     assert engine.kinds([table, absent]) == {table: "table"}
-    assert engine.tables(db.schema) == {"Order-Items": "table"}
+    assert engine.tables(db.schema) == {name: "table"}
     assert rows.keys() <= engine.columns(table).keys()
     assert engine.row_count(table) == 1
     assert db.read(table).to_pydict() == rows

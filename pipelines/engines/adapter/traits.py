@@ -1,5 +1,6 @@
 """What a dbt adapter does not say about its warehouse. An adapter that is not listed gets the defaults."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -112,6 +113,11 @@ _KNOWN = {
 
 def traits_of(adapter: str) -> Traits:
     return _KNOWN.get(adapter, Traits())
+
+
+def without_java_stack(message: str) -> str:
+    """Spark follows each error with a hundred lines of its own stack."""
+    return re.split(r"\n\s*at [\w$./]+\(", message)[0].strip()
 
 
 def known_adapters() -> list[str]:

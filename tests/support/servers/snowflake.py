@@ -16,10 +16,11 @@ from pathlib import Path
 from tests.support.servers import require_adapter, tool_environment
 
 PARAMETER = ":{}"
+REQUIREMENTS = ("fakesnow[server]==0.12.1", "snowflake-connector-python==4.8.1", "duckdb==2.0.1")
 
 
 def install():
-    return tool_environment("fakesnow", ("fakesnow[server]==0.12.1", "sqlglot==30.22.0", "duckdb==2.0.1"))
+    return tool_environment("fakesnow", REQUIREMENTS)
 
 
 @cache

@@ -4,7 +4,7 @@ import socket
 import sys
 
 import uvicorn
-from fakesnow import server
+from fakesnow.server import app, shared_fs
 
-server.shared_fs.duck_conn.execute("SET GLOBAL autoinstall_known_extensions = false")
-uvicorn.Server(uvicorn.Config(server.app, log_level="critical")).run([socket.socket(fileno=int(sys.argv[1]))])
+shared_fs.duck_conn.execute("SET GLOBAL autoinstall_known_extensions = false")
+uvicorn.Server(uvicorn.Config(app, log_level="critical")).run([socket.socket(fileno=int(sys.argv[1]))])

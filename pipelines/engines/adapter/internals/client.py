@@ -22,6 +22,7 @@ from pipelines.core.graph import Relation
 from pipelines.engines.adapter.internals.macros import Macros
 from pipelines.engines.adapter.internals.profile import plugin_of
 from pipelines.engines.adapter.settings import AdapterSettings
+from pipelines.engines.adapter.traits import without_java_stack
 
 _IDLE_SECONDS = 300  # after which a server or a firewall may have dropped a connection
 _MOST_IDLE = 4
@@ -129,8 +130,7 @@ class Client:
                 raise self._as_ours(error) from None
 
     def _as_ours(self, error: BaseException) -> EngineError:
-        # Some servers send their whole Java stack.
-        message = str(getattr(error, "msg", None) or error).partition("\n\tat ")[0].strip()
+        message = without_java_stack(str(getattr(error, "msg", None) or error))
         cause: BaseException | None = error
         while cause and not isinstance(cause, FailedToConnectError):
             cause = cause.__context__
