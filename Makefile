@@ -3,7 +3,7 @@ BIN := .venv/bin
 export DO_NOT_TRACK := 1
 export DAGSTER_DISABLE_TELEMETRY := 1
 
-.PHONY: install dev test lint bench soak
+.PHONY: install adapters dev test test-spark lint bench soak
 
 install: .venv/installed
 
@@ -18,8 +18,18 @@ install: .venv/installed
 dev: install
 	$(BIN)/pipelines dev --open
 
+# Optional: what the tests of the engine for any dbt adapter need. Spark also needs Java 17.
+adapters: install
+	$(BIN)/uv pip install --python $(BIN)/python --no-python-downloads --constraint constraints.txt --editable '.[test-adapters]'
+	$(BIN)/python -m tests.support.servers.spark
+	$(BIN)/python -m tests.support.servers.snowflake
+
 test: install
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+
+# The whole contract suite on Spark, of which `make test` runs a part.
+test-spark: adapters
+	$(BIN)/pytest -m '' -k spark tests/contract tests/engines/adapter
 
 lint: install
 	$(BIN)/ruff check .
@@ -28,7 +38,7 @@ lint: install
 	$(BIN)/mypy --explicit-package-bases dbt/adapters/rockset
 	$(BIN)/lint-imports
 
-bench: install
+bench: adapters
 	$(BIN)/uv pip install --python $(BIN)/python --no-python-downloads --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks.freshness
 	$(BIN)/python -m benchmarks.dbt_patches
@@ -37,6 +47,7 @@ bench: install
 	$(BIN)/python -m benchmarks.transfers
 	$(BIN)/python -m benchmarks.branches
 	$(BIN)/python -m benchmarks.graph_size
+	$(BIN)/python -m benchmarks.spark
 
 soak: install
 	$(BIN)/python -m benchmarks.soak

@@ -2,7 +2,7 @@
 
 import random
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import duckdb
@@ -20,6 +20,15 @@ def connect(path: Path, *, read_only: bool = False) -> duckdb.DuckDBPyConnection
             if "lock" not in str(error) or time.monotonic() > deadline:
                 raise
             time.sleep(0.01)
+
+
+def spark_query(port: int, sql: str) -> list[tuple]:
+    """In a new session, as an old one would not see other sessions' writes."""
+    from pyhive import hive
+
+    with closing(hive.connect("127.0.0.1", port)) as connection:
+        (cursor := connection.cursor()).execute(sql)
+        return cursor.fetchall()
 
 
 def file_stamp(path: Path) -> list[tuple[int, int]]:

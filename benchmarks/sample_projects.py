@@ -79,6 +79,10 @@ def _start(root: Path) -> None:
 def write_dbt(root: Path, *, leaf: bool = False, filler: int = 0) -> None:
     """`leaf` adds a model with two tests on a stream of its own. Each filler model has two tests too."""
     _start(root)
+    write_dbt_project(root, leaf=leaf, filler=filler)
+
+
+def write_dbt_project(root: Path, *, leaf: bool = False, filler: int = 0) -> None:
     models = root / "project" / "models"
     _write(root / "project" / "dbt_project.yml", "name: bench\nprofile: bench\n")
     tables = {name: f"{{{{ ref('{name}') }}}}" for name in MODELS}

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import psutil
 import yaml
@@ -39,9 +40,10 @@ def run(root: Path, *command: str | Path) -> float:
     return time.monotonic() - started
 
 
-def prepare_stock(root: Path) -> None:
+def prepare_stock(root: Path, target: dict[str, Any] | None = None) -> None:
+    """`target` is that of dbt's profile, if it is not the DuckDB file."""
     retries = {"connect_attempts": 10, "retryable_exceptions": ["IOException"]}
-    target = {"type": "duckdb", "path": str(root / "db.duckdb"), "retries": retries}
+    target = target or {"type": "duckdb", "path": str(root / "db.duckdb"), "retries": retries}
     (root / "project/profiles.yml").write_text(
         yaml.safe_dump({"bench": {"target": "t", "outputs": {"t": target}}})
     )
@@ -103,8 +105,8 @@ def ours(root: Path, *options: str) -> Iterator[Server]:
 
 
 @contextmanager
-def stock(root: Path) -> Iterator[Server]:
-    prepare_stock(root)
+def stock(root: Path, target: dict[str, Any] | None = None) -> Iterator[Server]:
+    prepare_stock(root, target)
     run(root / "project", BIN / "dbt", "build")
     home = root / "dagster_home"
     home.mkdir()

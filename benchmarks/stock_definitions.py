@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import dagster as dg
+import yaml
 from dagster_dbt import DbtCliResource, dbt_assets
 
-from benchmarks.events import connect, file_stamp
+from benchmarks.events import connect, file_stamp, spark_query
 
 ROOT = Path(os.environ["BENCHMARK_ROOT"])
 PROJECT = ROOT / "project"
 DATABASE = ROOT / "db.duckdb"
+TARGET = yaml.safe_load((PROJECT / "profiles.yml").read_text())["bench"]["outputs"]["t"]
 _ACTIVE = dg.RunsFilter(
     statuses=[dg.DagsterRunStatus.NOT_STARTED, dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED]
 )
@@ -41,8 +43,20 @@ def new_events(context: dg.SensorEvaluationContext) -> dg.SensorResult | None:
     return None
 
 
+@dg.sensor(job=job, minimum_interval_seconds=1, default_status=dg.DefaultSensorStatus.RUNNING)
+def new_events_on_spark(context: dg.SensorEvaluationContext) -> dg.SensorResult | None:
+    deadline = time.monotonic() + 50
+    while time.monotonic() < deadline:
+        if not context.instance.get_runs_count(_ACTIVE):
+            newest = str(spark_query(TARGET["port"], "select max(id) from raw.events"))
+            if newest != context.cursor:
+                return dg.SensorResult([dg.RunRequest()], cursor=newest)
+        time.sleep(0.5)
+    return None
+
+
 defs = dg.Definitions(
     assets=[models],
-    sensors=[new_events],
+    sensors=[new_events_on_spark if TARGET["type"] == "spark" else new_events],
     resources={"dbt": DbtCliResource(project_dir=str(PROJECT), dbt_executable=str(ROOT / "dbt"))},
 )

@@ -26,11 +26,12 @@ from pipelines.core.graph import Node, Step
 from pipelines.core.naming import Names
 from pipelines.dagster_internals.definitions import is_standard
 from pipelines.dagster_internals.sensors import location_graph, location_of_sensor
-from pipelines.sensors.clock import clocked_assets, decide_by_clock
+from pipelines.sensors.clock import NOTHING_DUE, clocked_assets, decide_by_clock
 from pipelines.sensors.freshness import FreshnessReporter
 from pipelines.sensors.heartbeat import ALWAYS_WITH_WORKER, live_worker, offer_to_worker, worker_problem
 from pipelines.sensors.in_flight import busy_steps
 from pipelines.sensors.merged import MergedAssets, is_owned_by_team
+from pipelines.sensors.pacing import Rest
 from pipelines.sensors.recovery import decide_after_fix, unfed_assets
 from pipelines.sensors.run_requests import asset_key
 from pipelines.sensors.staleness import PausedStreams
@@ -179,7 +180,8 @@ def _stream_sensor(live: LiveWorkspace, key: str, name: str) -> SensorDefinition
 
 
 def _clock_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefinition:
-    defined = live.loaded.graph
+    defined, engines = live.loaded.graph, live.loaded.config.engines
+    rest = Rest(min(engines[defined.nodes[key].engine].capabilities.quiet_seconds for key in keys), after=1)
 
     @sensor(
         name="clock",
@@ -192,10 +194,13 @@ def _clock_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefinitio
     )
     def clock(context: SensorEvaluationContext) -> RunRequest | SkipReason:
         with _plain_errors():
+            if rest.is_resting:
+                return SkipReason("Nothing was due at the last look, and another would wake the warehouse.")
             workspace = live.current()
 
             def plan(held: Collection[str]) -> Decision:
                 decision = decide_by_clock(workspace, keys, partial(_busy, context, workspace, held))
+                rest.note(None if decision == NOTHING_DUE else object())
                 if request := decision.request:
                     request = replace(request, checks=request.checks & defined.checks.keys())
                 return Decision(request, decision.reason)

@@ -19,7 +19,7 @@ from pipelines.dagster_internals.definitions import AssetCheckEvaluation
 from pipelines.dagster_internals.status import carry_over_results
 from pipelines.execution.freshness import judge_lag, measure_lag
 from pipelines.sensors.new_data import COLUMNS, column_schema, last_reported, report_new_data
-from pipelines.sensors.pacing import Budget, Turns
+from pipelines.sensors.pacing import Budget, Rest, Turns
 from pipelines.sensors.run_requests import asset_key, check_key
 from pipelines.state.observer import Observer
 from pipelines.workspace import Workspace
@@ -40,10 +40,14 @@ class FreshnessReporter:
         self._state: tuple[bool, bool, bool] | None = None
         self._is_result_hidden = False  # the UI shows no result that is older than the data
         self._observed_at = 0.0
+        self._rest: Rest | None = None
         self._budget = Budget(share=0.02, most=1)  # without an index, finding the newest row is a scan
 
     def report(self, instance: DagsterInstance, workspace: Workspace) -> None:
         if workspace.graph.nodes[self.key].tool == PYTHON:  # the team's own asset reports its builds
+            return
+        self._rest = self._rest or Rest.for_table(workspace.config, self.key)
+        if self._rest.is_resting:
             return
         promise, key = workspace.graph.freshness.get(self.key), asset_key(workspace.graph, self.key)
         try:
@@ -55,6 +59,7 @@ class FreshnessReporter:
                     instance, key, Verdict(False, message=f"It cannot be reached: {error}", errored=True)
                 )
             raise
+        self._rest.note(self.signal)
         if promise:
             self._publish(instance, key, judge_lag(promise, newest and max(0.0, time.time() - newest)))
 

@@ -17,7 +17,7 @@ from pipelines.core.naming import Names
 from pipelines.core.observation import Observation
 from pipelines.core.planner import Plan, Planner
 from pipelines.core.requests import Request, steps_request, stream_request
-from pipelines.sensors.pacing import ExactLooks
+from pipelines.sensors.pacing import ExactLooks, Rest
 from pipelines.state.estimates import Estimates
 from pipelines.state.observer import Observer
 from pipelines.state.upgrade import store_upgraded_records
@@ -66,6 +66,7 @@ class StreamWatch:
         self._quiet: Decision | None = None  # the last decision, if it was that there is nothing to do
         self._seen: tuple[Names, list[Hashable], str | None] | None = None
         self._look_again_at = 0.0
+        self._rest = Rest.for_table(config, key)
         self._large: dict[str, Hint] = {}  # the large tables of the last look
         self._exact = ExactLooks()
         self._exact_names: Names | None = None  # those of the tables that it paces
@@ -93,6 +94,13 @@ class StreamWatch:
 
     def decide(self, busy: Callable[[Names, Collection[Step]], Collection[Step]]) -> Decision:
         """What to build now. `busy` says which of some steps other runs are about to take."""
+        if self._quiet and self._rest.is_resting:
+            return self._quiet
+        decision = self._decide(busy)
+        self._rest.note((decision.reason, self._seen[-1]) if self._quiet and self._seen else object())
+        return decision
+
+    def _decide(self, busy: Callable[[Names, Collection[Step]], Collection[Step]]) -> Decision:
         workspace, names = self.workspace, self.workspace.names(create=False)
         stamps = [workspace.engine(engine).signals.stamp() for engine in self.engines]
         if not names.has_same_tables(self._exact_names):

@@ -11,7 +11,7 @@ def case(engine_type, *values, group=None, id=None):
     marks = (
         [pytest.mark.xdist_group(group)] if (group := "spark" if engine_type == "spark" else group) else []
     )
-    return pytest.param(*values, id=id, marks=marks + [pytest.mark.spark] * (engine_type == "spark"))
+    return pytest.param(*values, id=id, marks=marks)
 
 
 def every_type(group=""):

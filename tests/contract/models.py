@@ -15,9 +15,9 @@ KINDS = {
 }  # fmt: skip
 
 
-def _troubles(source, ref, pause, number="cast(note as int)"):
+def _troubles(source, ref, pause):
     return {
-        "fragile": ("table", f"select id, {number} as amount from {source('notes')}"),
+        "fragile": ("table", f"select id, cast(note as int) as amount from {source('notes')}"),
         "after_fragile": ("table", f"select id, amount from {ref('fragile')}"),
         "independent": ("table", f"select id, note from {source('notes')}"),
         "slow": ("incremental", f"select b.id, b.amount * p.one as amount from {source('batch')} b "
@@ -54,8 +54,6 @@ def dbt_files(engine_type, raw, pause, begin):
         "spark": {"partition_by": "happened"},
         "bigquery": {"partition_by": {"field": "happened", "data_type": "timestamp", "granularity": "day"}},
     }.get(engine_type, {})
-    # dbt-spark has Spark turn a bad cast into NULL.
-    number = ["coalesce(cast(note as int), raise_error(note))"] * (engine_type == "spark")
     models = {
         "table": model("table", events),
         "guarded": model("table", events),
@@ -71,7 +69,7 @@ def dbt_files(engine_type, raw, pause, begin):
             **batches,
         ),
         "materialized_view": model("materialized_view", events),
-        **{name: model(*parts) for name, parts in _troubles(source, ref, pause, *number).items()},
+        **{name: model(*parts) for name, parts in _troubles(source, ref, pause).items()},
     }
     if engine_type == "rockset":  # refused when the graph loads
         del models["microbatch"]

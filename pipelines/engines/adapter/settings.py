@@ -119,7 +119,8 @@ class AdapterSettings(EngineSettings):
         from pipelines.engines.adapter.internals.profile import accepted_keys
 
         keys = _with_each_secret({**self.traits.defaults, **self.profile_keys}, SecretStr.get_secret_value)
-        return {**accepted_keys(self.adapter, {**keys, "schema": schema}), "type": self.adapter}
+        keys = accepted_keys(self.adapter, {**keys, "schema": schema})
+        return {**keys, "type": self.adapter, "threads": self.threads}
 
 
 def _package(adapter: str) -> str:

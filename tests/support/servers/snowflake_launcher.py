@@ -1,10 +1,22 @@
 """Serves fakesnow on the socket whose descriptor is the argument. It runs in fakesnow's environment."""
 
+import re
 import socket
 import sys
 
 import uvicorn
+from fakesnow.cursor import FakeSnowflakeCursor
 from fakesnow.server import app, shared_fs
 
+stock_execute = FakeSnowflakeCursor.execute
+
+
+def execute(self, command, *arguments, **options):
+    """DuckDB has no temporary table in a schema, so dbt's are made as plain ones. dbt drops them itself."""
+    command = re.sub(r"(?i)(create\s+or\s+replace)\s+temporary\b", r"\1", command)
+    return stock_execute(self, command, *arguments, **options)
+
+
+FakeSnowflakeCursor.execute = execute
 shared_fs.duck_conn.execute("SET GLOBAL autoinstall_known_extensions = false")
 uvicorn.Server(uvicorn.Config(app, log_level="critical")).run([socket.socket(fileno=int(sys.argv[1]))])

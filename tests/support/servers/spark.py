@@ -6,6 +6,7 @@
 import atexit
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -22,14 +23,17 @@ _SETTINGS = {
     "spark.ui.enabled": "false",
     "spark.driver.host": "127.0.0.1",
     "spark.driver.bindAddress": "127.0.0.1",
+    "spark.sql.artifact.isolation.enabled": "false",  # or each session would compile its queries again
     "spark.sql.session.timeZone": "UTC",
-    # The tables are tiny, and compiling each query would take longer than running it.
+    "spark.sql.shuffle.partitions": "2",
+}
+# Compiling each query would take longer than running it.
+_FOR_TINY_TABLES = {
     "spark.sql.shuffle.partitions": "1",
     "spark.default.parallelism": "1",
     "spark.sql.adaptive.enabled": "false",
     "spark.sql.codegen.wholeStage": "false",
     "spark.sql.codegen.factoryMode": "NO_CODEGEN",
-    "spark.sql.artifact.isolation.enabled": "false",
 }
 
 
@@ -40,10 +44,10 @@ def install():
 
 
 class Server:
-    def __init__(self):
+    def __init__(self, for_tiny_tables=True):
         require_adapter("spark")
         if not shutil.which("java"):
-            unavailable("Spark needs Java 17 (apt-get install openjdk-17-jdk-headless).")
+            unavailable("Spark needs Java 17 (apt-get install openjdk-17-jre-headless).")
         home, self.port = install(), free_port()
         self.folder = Path(tempfile.mkdtemp(prefix="pipelines-spark-"))
         hive = {
@@ -55,10 +59,11 @@ class Server:
             "javax.jdo.option.ConnectionURL": "jdbc:derby:memory:metastore;create=true",
         }
         java = f"-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Xverify:none -Djava.io.tmpdir={self.folder}"
+        settings = _SETTINGS | (_FOR_TINY_TABLES if for_tiny_tables else {})
         command = [
             *("bash", home / "bin/spark-submit", "--driver-memory", "2g", "--driver-java-options", java),
             *("--class", "org.apache.spark.sql.hive.thriftserver.HiveThriftServer2"),
-            *(part for name, value in _SETTINGS.items() for part in ("--conf", f"{name}={value}")),
+            *(part for name, value in settings.items() for part in ("--conf", f"{name}={value}")),
             "spark-internal",
             *(part for name, value in hive.items() for part in ("--hiveconf", f"{name}={value}")),
         ]
@@ -86,8 +91,16 @@ class Server:
 
     def is_sleeping(self):
         """Whether a query is calling one of Java's methods, as the contract suite's brake does."""
-        stacks = subprocess.run(["jstack", str(self.process.pid)], capture_output=True, check=True)
-        return b"CallMethodViaReflection" in stacks.stdout
+        time.sleep(0.25)  # each look stops the server's threads
+        with (self.folder / "log").open("rb") as log:
+            log.seek(0, os.SEEK_END)
+            self.process.send_signal(signal.SIGQUIT)  # Java prints every thread's stack
+            stacks = b""
+            while b"JNI global refs" not in stacks:
+                assert self.process.poll() is None
+                time.sleep(0.02)
+                stacks += log.read()
+        return b"CallMethodViaReflection" in stacks
 
     def stop(self):
         self.process.kill()

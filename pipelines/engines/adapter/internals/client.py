@@ -246,7 +246,7 @@ class Client:
 
 def _new_adapter(settings: AdapterSettings) -> Any:
     plugin, keys = plugin_of(settings.adapter), settings.dbt_profile(settings.project_schema or "main")
-    del keys["type"]
+    del keys["type"], keys["threads"]
     stock = plugin.adapter
     config = SimpleNamespace(
         credentials=plugin.credentials.from_dict(keys),

@@ -1,0 +1,1 @@
+from tests.contract.conftest import open_database  # noqa: F401
