@@ -97,7 +97,8 @@ class SparkBrake:
 
     def apply(self, seconds):
         sleep = "java_method('java.lang.Thread', 'sleep', 100L + 0 * id)"
-        self._define(f"SELECT CAST(count({sleep}) > 0 AS INT) AS one FROM range(0, {seconds * 10}, 1, 1)")
+        steps = f"range(0, {seconds * 10}, 1, 1)"
+        self._define(f"SELECT CAST(count(*) > 0 AS INT) AS one FROM {steps} WHERE {sleep} IS NOT NULL")
 
     def release(self):
         self._define("SELECT 1 AS one")
