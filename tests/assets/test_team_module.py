@@ -221,6 +221,7 @@ def test_commands_list_select_and_use_the_teams_executor(project):
         defs = dg.Definitions([pids], executor=dg.multiprocess_executor)
     """
     project.write({"pipelines.toml": 'definitions = "mine"\n' + DUCKDB, "mine.py": defs})
+    project.cold = True  # Dagster starts processes of its own
     assert project.json("ls", "--select", "pids") == [
         {"key": "pids", "kind": "python", "deps": [], "checks": []}
     ]

@@ -18,6 +18,7 @@ UNIQUE = {"asset": "db/main/mart", "name": "unique_mart_id"}
 
 
 def test_help_lists_the_commands_of_the_manual(project):
+    project.cold = True
     listed = re.findall(r"^  (\w+) ", project.cli("--help").stdout.partition("Commands:")[2], re.MULTILINE)
     manual = (Path(__file__).parents[2] / "docs/commands.md").read_text()
     table = manual.partition("| Command |")[2].partition("\n\n")[0]
@@ -26,6 +27,7 @@ def test_help_lists_the_commands_of_the_manual(project):
 
 
 def test_plan_sync_build_and_check_as_a_user_runs_them(project):
+    project.cold = True
     shop(project, MODELS)
     assert [entry["key"] for entry in project.json("plan")["build"]] == [
         "db/main/stg",

@@ -85,6 +85,7 @@ def test_a_sensor_and_a_schedule_complete_across_separate_services(project, post
     shop = open_shop(project, postgres).write({**LOCAL_PACKAGE, "pipelines.toml": PRODUCTION + PROJECTS})
     command(shop, "containerize", PACKAGE)
     cache = {"PIPELINES_CACHE_DIR": str(tmp_path / "image-cache")}
+    shop.cold = True
     shop.cli("prepare", PIPELINES_ENV="prod", **cache)  # as the Dockerfile does, with no secret set
 
     secrets = {f"SHOP_{key.upper()}": str(postgres[key]) for key in ("port", "user", "password", "dbname")}

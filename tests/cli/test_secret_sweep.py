@@ -131,7 +131,8 @@ class Site(Project):
         return [str(file.relative_to(self.folder)) for file in files if any(map(is_marked, contents(file)))]
 
     def run(self, *arguments, status=0, folder=None, **variables):
-        found, output = run_forked(folder or self.root, *arguments, **self.variables | variables)
+        done = run_forked(folder or self.root, *arguments, **self.variables | variables)
+        found, output = done.returncode, done.stdout + done.stderr
         self.commands.add(arguments[0])
         printed = [line for line in output.splitlines() if is_marked(line.encode())]
         for leak in (*printed, *self.marked_files()):

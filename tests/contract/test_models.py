@@ -5,13 +5,10 @@ compares with the rows that it found, so they may run in any order.
 """
 
 import signal
-import subprocess
-import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -22,6 +19,8 @@ from pipelines.execution.executor import Execution
 from tests.contract.harness import Database, case
 from tests.contract.models import KINDS
 from tests.contract.sites import Site, key
+from tests.support.forked import started
+from tests.support.project import Project
 from tests.support.servers import ADAPTER_TYPES, database, engine_types, open_engine
 
 FIRST = [(1, 10), (2, 20), (4, 40)]
@@ -34,7 +33,6 @@ EXPECTED = {  # after each round; any other kind shows its source
     "seed": ([(1, 10)], [(1, 10), (2, 20)]),
 }
 PATIENCE = 60  # seconds; it only keeps a broken test from hanging
-SYNC = "import sys, pathlib, tests.support.project as p; p.Project(pathlib.Path(sys.argv[1])).sync()"
 
 
 @pytest.fixture(
@@ -143,12 +141,9 @@ def test_cancelling_stops_the_query_and_the_next_sync_appends_once(site, request
 def killed(site):
     """A process gets SIGKILL during its query. The server finishes what it was sent, and `sync` follows."""
     before = slow_batch(site, 3, seconds=4)
-    with subprocess.Popen([sys.executable, "-c", SYNC, site.root], cwd=Path(__file__).parents[2]) as victim:
-        try:
-            wait_until(lambda: victim.poll() is not None or site.brake.is_running(), "the query runs")
-        finally:
-            victim.kill()
-    assert victim.returncode == -signal.SIGKILL
+    with started(Project(site.root).sync) as victim:
+        wait_until(lambda: not victim.is_alive() or site.brake.is_running(), "the query runs")
+    assert victim.exitcode == -signal.SIGKILL
     site.brake.release()
     wait_until(lambda: not site.brake.is_running(), "the dead run's query has ended")
     report = site.sync()

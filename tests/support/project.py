@@ -1,4 +1,4 @@
-"""A user's folder, driven in this process (quick) or through the real command (seconds a call)."""
+"""A user's folder, driven in this process (quick) or through the real command (about a second a call)."""
 
 import json
 import os
@@ -10,12 +10,20 @@ from textwrap import dedent
 from pipelines.core.requests import build_request, check_request, sync_request
 from pipelines.execution.executor import execute
 from pipelines.workspace import Workspace
+from tests.support.forked import run_forked
+
+# Python reads these as it starts, so a forked process would not obey a test's own values.
+_READ_AT_START = {
+    name: os.environ.get(name)
+    for name in ("PYTHONPATH", "PYTHONHASHSEED", "PYTHONIOENCODING", "PYTHONUTF8", "LANG", "LC_ALL")
+}
 
 
 class Project:
     def __init__(self, root: Path):
         self.root = root
         self.env = None
+        self.cold = False  # whether each command gets a new interpreter, as forked.py explains
         self._workspace = None
         root.mkdir(parents=True, exist_ok=True)
 
@@ -56,15 +64,15 @@ class Project:
         return execute(workspace, check_request(workspace.graph, keys or None))
 
     def cli(self, *arguments, status=0, **variables):
-        """Runs the command, and expects this exit status and no traceback."""
-        done = subprocess.run(
-            [sys.executable, "-m", "pipelines", *arguments],
-            cwd=self.root,
-            env={**os.environ, **variables},
-            capture_output=True,
-            text=True,
-            timeout=600,
-        )
+        """Runs the command in a real process, and expects this exit status and no traceback."""
+        variables = {**os.environ, **variables}
+        if self.cold or any(variables.get(name) != value for name, value in _READ_AT_START.items()):
+            command = [sys.executable, "-m", "pipelines", *arguments]
+            done = subprocess.run(
+                command, cwd=self.root, env=variables, capture_output=True, text=True, timeout=600
+            )
+        else:
+            done = run_forked(self.root, *arguments, **variables)
         assert done.returncode == status, done.stdout + done.stderr
         assert "Traceback" not in done.stdout + done.stderr, done.stdout + done.stderr
         return done

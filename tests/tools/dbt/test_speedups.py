@@ -119,3 +119,16 @@ def test_schemas_and_behaviour_flags_are_as_dbt_makes_them():
         patched = made()
     assert patched == made()
     assert patched[0] == __name__
+
+
+def test_a_macro_that_two_projects_share_depends_on_each_ones_own_macros(tmp_path):
+    outer = macro("outer", "{{ inner() }}")
+    for name, inner, calls in (("one", "1", []), ("two", "{{ dbt.type_int() }}", ["macro.dbt.type_int"])):
+        files = {
+            "pipelines.toml": FILES["pipelines.toml"],
+            "p/dbt_project.yml": f"name: {name}\nprofile: p\n",
+            "p/macros/own.sql": outer + macro("inner", inner),
+        }
+        macros = Project(tmp_path / name).write(files).workspace.project("p").manifest().macros
+        assert macros[f"macro.{name}.outer"].depends_on.macros == [f"macro.{name}.inner"]
+        assert macros[f"macro.{name}.inner"].depends_on.macros == calls

@@ -1,30 +1,16 @@
 import itertools
-import multiprocessing
 import signal
 import socket
 import socketserver
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import pytest
 
+from tests.support.forked import started
 from tests.support.servers import postgres
 from tests.tools.transfer import victim
 from tests.tools.transfer.mirror import KEY
-
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload([victim.__name__])
-
-
-@contextmanager
-def started(function, *arguments):
-    process = PROCESSES.Process(target=function, args=arguments)
-    process.start()
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.join()
 
 
 @pytest.mark.parametrize("whole", [False, True], ids=["merge", "replace"])
