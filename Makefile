@@ -45,6 +45,7 @@ bench: adapters
 	$(BIN)/python -m benchmarks.large_tables
 	$(BIN)/python -m benchmarks.dataform_compile
 	$(BIN)/python -m benchmarks.transfers
+	$(BIN)/python -m benchmarks.windows
 	$(BIN)/python -m benchmarks.branches
 	$(BIN)/python -m benchmarks.graph_size
 	$(BIN)/python -m benchmarks.spark

@@ -13,7 +13,7 @@ from dagster import (
 from pipelines.core.errors import UsageError
 from pipelines.core.graph import Node
 from pipelines.core.window_plan import FLAG_TEXTS, Flag, WindowState
-from pipelines.core.windows import Span, Windowing
+from pipelines.core.windows import Span, Windowing, now
 from pipelines.dagster_internals.partitions import asked_partitions
 from pipelines.dagster_internals.steps import RunStep
 
@@ -31,12 +31,15 @@ def partition_key(windowing: Windowing, number: int) -> str:
 
 
 def partitions_of(windowing: Windowing) -> TimeWindowPartitionsDefinition:
+    stop = windowing.until(now()).stop
+    end = partition_key(windowing, stop) if stop <= windowing.number_at(now()) else None
     return TimeWindowPartitionsDefinition(
         start=partition_key(windowing, windowing.number_at(windowing.begin)),
         fmt=_key_format(windowing),
         timezone=windowing.zone,
         cron_schedule=_CRON[windowing.size],
-        end_offset=1,  # the present window is built while it is still open
+        end=end,
+        end_offset=0 if end else 1,  # the present window is built while it is still open
     )
 
 
@@ -84,11 +87,11 @@ def flag_events(
     assert node.windows
     if after.flags == before.flags:
         return
-    was, now = before.flagged, after.flagged
-    for number in sorted(n for n in now if now[n] is not was.get(n) and now[n] is not Flag.FAILED)[
+    was, flags = before.flagged, after.flagged
+    for number in sorted(n for n in flags if flags[n] is not was.get(n) and flags[n] is not Flag.FAILED)[
         -_MOST_OBSERVED:
     ]:
-        text, name = FLAG_TEXTS[now[number]], partition_key(node.windows, number)
+        text, name = FLAG_TEXTS[flags[number]], partition_key(node.windows, number)
         yield AssetObservation(key, f"Out of date: {text}.", {"status": "out of date", "reason": text}, name)
     notes = " ".join(f"{note}." for note in WindowState(flags=after.flags).notes(node.key, node.windows))
-    yield AssetObservation(key, notes or "No window is out of date.", {"windows_out_of_date": len(now)})
+    yield AssetObservation(key, notes or "No window is out of date.", {"windows_out_of_date": len(flags)})

@@ -15,7 +15,7 @@ from pipelines.core.builder import Built
 from pipelines.core.graph import CheckKind, Graph, Node, Step
 from pipelines.core.report import CheckResult, Listener
 from pipelines.core.requests import Request
-from pipelines.core.window_plan import WindowState
+from pipelines.core.window_plan import Flag, WindowState
 from pipelines.dagster_internals.partitions import asked_partitions, plan_partition
 from pipelines.dagster_internals.status import get_input_data_version_tag
 from pipelines.dagster_internals.steps import PartitionResult, RunStep
@@ -88,6 +88,9 @@ class Relay(Listener):
         self, node: Node, before: WindowState, after: WindowState, built: Collection[int]
     ) -> None:
         self._ended(node.key)
+        known = {number for number, flag in before.flagged.items() if flag is Flag.FAILED}
+        if any(each is node and number not in known for each, number in self._failed_windows):
+            self.failing_before.discard(node.key)  # another window's failure is another incident
         self._queued.append(partial(self._window_events, node, before, after, built))
 
     def show_failed_windows(self) -> None:

@@ -157,7 +157,7 @@ class Observation:
             through
             and isinstance(step, Node)
             and step.windows
-            and step.windows.number_at(windows.now()) > through
+            and step.windows.until(windows.now()).stop > through + 1
         )
         return Reason(Cause.NEW_WINDOW) if is_behind else None
 

@@ -83,7 +83,7 @@ def backfill_request(graph: Graph, request: Request, span: Span | None) -> Reque
         key, windowing = next(iter(windowed.items()))
         raise UsageError(
             f"No window is in that range. Those of {key} run from {windowing.begin:%Y-%m-%d %H:%M} "
-            "to the present."
+            f"to {windowing.end or 'the present'}."
         )
     return replace(request, span=span, only_outdated=False)
 

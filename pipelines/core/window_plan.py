@@ -131,7 +131,7 @@ class Survey:
         if number in self.recent:
             is_older = (record.code, record.others) != (self.code, self.others)
             return is_touched or is_older or number in self.forced
-        return is_touched and not record.has_shrunk(seen)
+        return (is_touched or number in self.forced) and not record.has_shrunk(seen)
 
     def due(self) -> list[int]:
         return [number for number in self.numbers if self.is_due(number)]

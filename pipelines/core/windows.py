@@ -105,6 +105,7 @@ class Windowing:
     column: str  # its own time column, as its project writes it
     size: str  # hour, day, month or year
     begin: datetime
+    end: datetime | None = None  # no window begins at or after this
     lookback: int = 1  # how many windows before the present one count as recent
     zone: str = "UTC"
     inputs: Mapping[str, str] = field(default_factory=dict)  # the time column of each input that has one
@@ -122,6 +123,8 @@ class Windowing:
             )
         if self.size == "hour" and self.zone != "UTC":
             raise UsageError(f"{file}: hourly windows are always in UTC. Remove the time zone.")
+        if self.end and self.end <= self.begin:
+            raise UsageError(f"{file}: its windows end before they begin. Give them a later end.")
         if len(self.until(now())) > _MOST_WINDOWS:
             raise UsageError(
                 f"{file}: it has over {_MOST_WINDOWS:,} windows since {self.begin:%Y-%m-%d}. "
@@ -155,7 +158,16 @@ class Windowing:
 
     def until(self, moment: datetime) -> range:
         """The windows that have begun by then."""
-        return range(self.number_at(self.begin), self.number_at(moment) + 1)
+        stop = self.number_at(moment) + 1
+        return range(
+            self.number_at(self.begin),
+            min(stop, self.overlapping(self.begin, self.end).stop) if self.end else stop,
+        )
+
+    def recent(self, moment: datetime) -> range:
+        """The present window, and those within the lookback."""
+        every = self.until(moment)
+        return range(max(every.start, self.number_at(moment) - self.lookback), every.stop)
 
     def overlapping(self, start: datetime, end: datetime) -> range:
         return range(self.number_at(start), self.number_at(end - timedelta(microseconds=1)) + 1)

@@ -90,11 +90,18 @@ def failed_before(instance: DagsterInstance, run: DagsterRun, key: AssetKey | As
 
 
 def shown_as_failed(
-    instance: DagsterInstance, unbuilt: Collection[AssetKey], checks: Collection[AssetCheckKey]
+    instance: DagsterInstance,
+    unbuilt: Collection[AssetKey],
+    windowed: Collection[AssetKey],
+    checks: Collection[AssetCheckKey],
 ) -> tuple[list[AssetKey], list[AssetCheckKey]]:
-    """Those that show so now. `unbuilt` are assets that their latest runs did not materialize."""
-    plans = {key: instance.get_latest_planned_materialization_info(key) for key in unbuilt}
-    built = {key: last.run_id for key, last in latest_materializations(instance, unbuilt).items()}
+    """Those that show so now. `unbuilt` are assets that their latest runs did not materialize.
+
+    A `windowed` asset may have failed in a run that materialized some of its partitions.
+    """
+    plans = {key: instance.get_latest_planned_materialization_info(key) for key in {*unbuilt, *windowed}}
+    latest = latest_materializations(instance, set(unbuilt).difference(windowed))
+    built = {key: last.run_id for key, last in latest.items()}
     results = (
         instance.event_log_storage.get_latest_asset_check_execution_by_key(list(checks)) if checks else {}
     )

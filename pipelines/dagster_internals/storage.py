@@ -87,7 +87,7 @@ class EventLogStorage(ConsolidatedSqliteEventLogStorage):
 
 
 def delete_old_runs(instance: DagsterInstance, which: RunsFilter, keep: int) -> None:
-    """Keeps the newest `keep`, re-executions, and those with an asset's or a check's latest result."""
+    """Keeps the newest `keep`, re-executions, and any with an asset's, partition's or check's last result."""
     if not (old := set(instance.get_run_ids(which)[keep:])):
         return
     entries = [record.asset_entry for record in instance.get_asset_records()]
@@ -98,7 +98,15 @@ def delete_old_runs(instance: DagsterInstance, which: RunsFilter, keep: int) -> 
         .where(checks.execution_status != "PLANNED")
         .group_by(checks.asset_key, checks.check_name)
     )
+    events = SqlEventLogStorageTable.c
+    is_of_partition = events.dagster_event_type == "ASSET_MATERIALIZATION", events.partition.is_not(None)
+    partitions = (
+        sqlalchemy.select(sqlalchemy.func.max(events.id))
+        .where(*is_of_partition)
+        .group_by(events.asset_key, events.partition)
+    )
     with _events(instance) as connection:
+        old -= set(connection.scalars(sqlalchemy.select(events.run_id).where(events.id.in_(partitions))))
         old -= set(connection.scalars(sqlalchemy.select(checks.run_id).where(checks.id.in_(latest))))
     for run in map(instance.get_run_by_id, old):
         if run and not run.parent_run_id:

@@ -139,7 +139,7 @@ class WindowedBuild:
                 self._run.log(f"{self._node.key}: going on with a backfill that had built {done:,} windows.")
             return numbers
         if reason.cause is Cause.REQUESTED:
-            survey.forced.update(survey.recent)
+            survey.forced.update(survey.recent or survey.numbers[-1:])
         return [] if reason.cause is Cause.UNVERIFIED else survey.due()
 
     def _begin(self, *, has_work: bool) -> None:

@@ -43,7 +43,8 @@ def decide_after_fix(
     keys = graph.nodes.keys() & set(keys)
     unbuilt = unfulfilled_runs(instance, [asset_key(graph, key) for key in keys])
     checks = [check_key(graph, check) for check in _checks(graph, keys)]
-    shown = graph.steps(step_ids(graph, *shown_as_failed(instance, unbuilt, checks)))
+    windowed = [asset_key(graph, key) for key in keys if graph.nodes[key].windows]
+    shown = graph.steps(step_ids(graph, *shown_as_failed(instance, unbuilt, windowed, checks)))
     if not shown:
         return Decision(None, "Nothing shows as failed.")
     names, roots = workspace.names(create=False), {asset_of(step) for step in shown}

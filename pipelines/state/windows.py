@@ -52,7 +52,7 @@ class ModelWindows:
         self.is_adopted = exists and not is_known
         self.before = state = state if is_known else WindowState(new_id(), windowing.shape)
         every = windowing.until(self.now)
-        recent = range(max(every.start, every.stop - 1 - windowing.lookback), every.stop)
+        recent = windowing.recent(self.now)
         self.is_quick = may_be_quick and is_known and not state.due and state.columns == self.inputs.columns
         numbers = (
             range(max(every.start, min(recent.start, state.through)), every.stop) if self.is_quick else every

@@ -6,6 +6,9 @@ from dagster._core.storage.partition_status_cache import AssetPartitionStatus
 
 from pipelines import load_definitions
 from pipelines.assets.instance import open_instance
+from pipelines.sensors.recovery import decide_after_fix
+from pipelines.sensors.run_requests import AUTOMATIC_TAG
+from pipelines.worker.history import prune
 from tests.support.windows import DAYS, EVENTS, NOT_NULL, Windows, day
 
 DAILY = dg.AssetKey(["db", "mart", "daily"])
@@ -101,3 +104,31 @@ def test_the_commands_name_windows_and_refuse_bad_ranges(team):
         "No window is in that range"
         in project.cli("build", "-s", "daily", "--to", day(DAYS), status=2).stderr
     )
+
+
+def test_pruning_keeps_each_partitions_run_and_each_failed_window_is_one_alert(team):
+    workspace = team.project.workspace
+    job = load_definitions(team.project.root).resolve_implicit_global_asset_job_def()
+    with open_instance(workspace.config) as instance:
+
+        def run():
+            return job.execute_in_process(
+                instance=instance,
+                asset_selection=[DAILY],
+                raise_on_error=False,
+                tags={AUTOMATIC_TAG: "true"},
+                run_config={"ops": {"pipelines": {"config": {"only_outdated": True}}}},
+            )
+
+        for id_ in (4, 5, 6):
+            team.add((id_, 2))
+            assert run().success
+        prune(instance, workspace.graph, 0)
+        assert (len(instance.get_runs()), instance.get_materialized_partitions(DAILY)) == (2, set(EVERY))
+
+        team.add((7, 5, "null"), (8, 4))
+        assert not run().success
+        assert not decide_after_fix(instance, workspace, ["db/mart/daily"], lambda *_: ()).request
+        team.add((9, 3, "null"))
+        assert decide_after_fix(instance, workspace, ["db/mart/daily"], lambda *_: ()).request
+        assert (run().success, run().success) == (False, True)  # one alert for each window

@@ -80,6 +80,11 @@ def test_the_month_in_many_batches_gives_the_figures_of_the_csv(example):
         (*key, len(group), on_time(group), max(delays(group, "arrived"), default=None))
         for key, group in grouped(flights, "origin", "dest")
     )
+    assert table(
+        "stream", "flight_date, origin, flights, longest_delay_minutes", "realtime.january_delays"
+    ) == Counter(
+        (*key, len(group), max(delays(group, "arrived"))) for key, group in grouped(flights, "date", "origin")
+    )
     scorecard = {row["carrier"]: row for row in example.sql("warehouse", "FROM reporting.carrier_scorecard")}
     assert len(scorecard) == 16
     for (carrier,), group in grouped(flights, "carrier"):

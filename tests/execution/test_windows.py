@@ -207,6 +207,15 @@ def test_late_rows_arrive_from_files_and_through_ephemeral_models(local):
     assert local.sync() == {"filed": [day(4)], "daily": [day(3)]}
 
 
+def test_windows_that_have_ended_are_all_history(local):
+    meta = {"pipelines_window": "day", "pipelines_window_until": day(3)}
+    local.models(daily=config(meta=meta) + f"select * from {EVENTS} {IN_WINDOW}").add((1, 4), (2, 3))
+    assert local.sync() == {"daily": EVERY[:3]}
+    assert local.build() == {"daily": [day(4)]}
+    local.sql("delete from raw.events")
+    assert (local.build(), local.sync(), local.sync(), local.ids("daily")) == ({}, {}, {}, [1])
+
+
 def test_a_table_that_dbt_built_is_adopted_and_its_expired_history_kept(local):
     local.models(daily=local.microbatch()).add((1, 6), (2, 5), (3, 5), (4, 3))
     local.sql("create schema mart")

@@ -3,6 +3,8 @@ version: 2
 models:
   - name: fct_flights
     description: One row per flight, as last reported. Late reports and corrections are merged in.
+    config:
+      event_time: flight_date
     columns:
       - name: flight_id
         data_tests: [unique, not_null]
@@ -20,6 +22,9 @@ models:
         description: Negative if early. Null unless the flight arrived.
       - name: updated_at
         description: When that report landed.
+
+  - name: january_delays
+    description: Each airport's flights and longest delay on each day of January 2013, with a partition for each day.
 
   - name: airport_departures
     description: Each airport's departures by day, for a live operations board.

@@ -14,7 +14,14 @@ from pipelines.tools.dataform.tables import TableBuild, quoted
 
 _VARIABLES = ("WINDOW_START", "WINDOW_END")
 _FORMS = {"DATE": "%Y-%m-%d", "DATETIME": "%Y-%m-%d %H:%M:%S", "TIMESTAMP": "%Y-%m-%d %H:%M:%S+00"}
-_TAGS = ("window_column", "window_begin", "window_lookback", "window_time_zone", "window_input")
+_TAGS = (
+    "window_column",
+    "window_begin",
+    "window_until",
+    "window_lookback",
+    "window_time_zone",
+    "window_input",
+)
 _PRE_OPERATIONS = ("preOps", "incrementalPreOps")
 
 
@@ -66,6 +73,9 @@ def windowing_of(action: Action, deps: Sequence[str]) -> Windowing | None:
             column=settings["window_column"].strip("`"),
             size=settings["window"],
             begin=parse_time(settings["window_begin"]).replace(tzinfo=None),
+            end=parse_time(settings["window_until"]).replace(tzinfo=None)
+            if "window_until" in settings
+            else None,
             lookback=int(settings.get("window_lookback", 1)),
             zone=settings.get("window_time_zone", "UTC"),
             inputs=dict(_input(value.strip(), deps) for name, value in tags if name == "window_input"),

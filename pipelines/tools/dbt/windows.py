@@ -36,12 +36,14 @@ def windowing_of(
     begin, is_independent = config["begin"], config.get("concurrent_batches")
     try:
         begin = begin if isinstance(begin, datetime) else parse_time(str(begin))
+        end = parse_time(str(meta["pipelines_window_until"])) if "pipelines_window_until" in meta else None
     except UsageError as error:
-        raise UsageError(f"{file}: begin: {error}") from None
+        raise UsageError(f"{file}: {error}") from None
     windowing = Windowing(
         column=event_time(props),
         size=str(size),
         begin=begin.replace(tzinfo=None),  # as dbt does
+        end=end and end.replace(tzinfo=None),
         lookback=int(config.get("lookback") or 0),
         zone="UTC" if is_microbatch else str(meta.get("pipelines_time_zone") or "UTC"),
         inputs=inputs,
