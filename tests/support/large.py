@@ -34,10 +34,8 @@ class Large(Mart):
         super().__init__(project, engine)
         self._patch, self.watches = monkeypatch.setattr, {}
         self._patch(hints, "LARGE_ROWS", least_rows)
-        self.sql(
-            "drop table raw.orders; create table raw.orders as select n::bigint as id, n::bigint as amount, "
-            f"n::bigint as at_ from generate_series(1, {rows}) as numbers (n)"
-        )
+        self.sql("drop table raw.orders; create table raw.orders (id bigint, amount bigint, at_ bigint)")
+        self.sql(f"insert into raw.orders select n, n, n from generate_series(1, {rows}) as numbers (n)")
         if engine["type"] == "postgres":
             self.sql("create index on raw.orders (at_); analyze raw.orders")
         self.clock = rows

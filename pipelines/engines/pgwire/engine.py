@@ -216,6 +216,9 @@ class WireEngine(Engine[AnySettings]):
     def tables(self, schema: str, database: str | None = None) -> dict[str, str]:
         return {relation.name: kind for relation, kind in self._kinds_in([schema]).items()}
 
+    def quick_row_count(self, relation: Relation) -> int | None:
+        return None if self.signals.hints({relation: None}) else self.row_count(relation)
+
     def cancel(self) -> None:
         self._forget_inherited()
         for link in list(self._in_use.values()):

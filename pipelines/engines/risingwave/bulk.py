@@ -17,7 +17,7 @@ from pipelines.engines.risingwave.swaps import Swaps
 from pipelines.engines.risingwave.views import broken_by_columns
 from pipelines.tools.transfer import types
 from pipelines.tools.transfer.buckets import BUCKET, HASH
-from pipelines.tools.transfer.bulk import BATCH_BYTES, HASH_LIMIT, Bulk, in_tables
+from pipelines.tools.transfer.bulk import BATCH_BYTES, HASH_LIMIT, Bulk, Decimals, in_tables
 
 _ARROW_TYPES = {**ARROW_TYPES, "character varying": pa.string()}
 _SQL_TYPES = {arrow: name for name, arrow in _ARROW_TYPES.items()} | {pa.int8(): "smallint"}
@@ -37,6 +37,9 @@ class RisingWaveBulk(Bulk[RisingWaveEngine]):
     """Moves values as text, which `PostgresText` converts to and from Arrow."""
 
     def schema(self, relation: Relation, *, native: bool = False) -> pa.Schema:
+        return self.schema_again(relation, {}, native=native)
+
+    def schema_again(self, relation: Relation, decimals: Decimals, *, native: bool) -> pa.Schema:
         fields = []
         for name, spelt in self.engine.columns(relation).items():
             item_type, column = spelt.removesuffix("[]"), self.engine.quote(name)
@@ -52,7 +55,8 @@ class RisingWaveBulk(Bulk[RisingWaveEngine]):
                 continue
             kind, fitted = _ARROW_TYPES.get(item_type, pa.string()), None
             if item_type == "numeric" and not native:
-                kind = self._fit(relation, column if spelt == item_type else f"unnest({column})")
+                values = column if spelt == item_type else f"unnest({column})"
+                kind = types.decimal(*decimals[name]) if name in decimals else self._fit(relation, values)
                 fitted = types.FITTED
             fields.append(
                 types.field(name, kind if spelt == item_type else pa.list_(kind), logical=fitted, native=own)

@@ -1,17 +1,29 @@
-"""Change detection on RisingWave: a checksum, skipped while a stream's subscription reports nothing."""
+"""Change detection on RisingWave: a checksum, skipped while a stream's subscription reports nothing.
 
-from collections.abc import Mapping
+A quick look at a large table reads the storage's statistics.
+"""
+
+from collections.abc import Collection, Mapping
 from functools import partial
 
 from psycopg2.extensions import connection as Link
 
-from pipelines.core.engine import Signals
+from pipelines.core.engine import Row, Signals
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Relation, reachable
+from pipelines.core.hints import Hint, is_large
 from pipelines.engines.pgwire.engine import WireEngine
 from pipelines.engines.risingwave.catalog import RELATIONS, Catalog
 from pipelines.engines.risingwave.rows import as_number, digest
 from pipelines.engines.risingwave.subscriptions import Subscriptions
+
+# Each write adds to these figures at the next checkpoint, as a delete is stored too. Compaction lowers them.
+_STATISTICS = f"""
+SELECT s.name AS schema_name, r.name, r.id, r.relation_type,
+  t.total_key_count, t.total_key_size, t.total_value_size
+FROM {RELATIONS} LEFT JOIN rw_catalog.rw_table_stats t ON t.id = r.id
+WHERE s.name IN %(schemas)s AND r.name IN %(names)s
+"""
 
 
 class RisingWaveSignals(Signals):
@@ -47,6 +59,27 @@ class RisingWaveSignals(Signals):
 
     def row_checksum(self, columns: Mapping[str, str]) -> str:
         return as_number(digest(self.engine, columns))
+
+    def hints(self, cursors: Mapping[Relation, str | None]) -> dict[Relation, Hint]:
+        found = {}
+        for table, own in self._statistics(cursors).items():
+            parts = (
+                self._statistics(self._fed_by(table)).values() if own["relation_type"] == "source" else [own]
+            )
+            counts = [part["total_key_count"] for part in parts if part["total_key_count"] is not None]
+            if counts and is_large(sum(counts)):
+                token = fingerprint(list(self.engine.columns(table).items()), list(parts))
+                found[table] = Hint(token, sum(counts), activity=token)
+        return found
+
+    def _statistics(self, tables: Collection[Relation]) -> dict[Relation, Row]:
+        if not tables:
+            return {}
+        names = {"schemas": tuple({t.schema for t in tables}), "names": tuple({t.name for t in tables})}
+        # A table's connector is listed too, as a source of the same name.
+        rows = sorted(self.engine.query(_STATISTICS, names), key=lambda row: row["relation_type"] != "source")
+        listed = {(row["schema_name"], row["name"]): row for row in rows}
+        return {table: listed[table[:2]] for table in tables if table[:2] in listed}
 
     def _checksum(self, relation: Relation, columns: Mapping[str, str], link: Link) -> str:
         digests = f"SELECT {digest(self.engine, columns)} AS d FROM {self.engine.render(relation)}"

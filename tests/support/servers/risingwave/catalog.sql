@@ -50,6 +50,21 @@ SELECT id::bigint AS ddl_id, definition AS ddl_statement,
   round(100 * extract(epoch FROM now() - created_at) / extract(epoch FROM ready_at - created_at), 2) || '%' AS progress
 FROM marks WHERE ready_at > now() AND EXISTS (SELECT FROM pg_class WHERE oid = id);
 
+-- RisingWave's figures move with every write. These move with the rows, as PostgreSQL's own come late.
+CREATE FUNCTION figure(target int, total text) RETURNS bigint LANGUAGE plpgsql STRICT STABLE SECURITY DEFINER AS $$
+DECLARE found bigint;
+BEGIN
+  EXECUTE format('SELECT %s FROM %s t', total, target::regclass) INTO found;
+  RETURN found;
+EXCEPTION WHEN OTHERS THEN
+  RETURN NULL;
+END $$;
+
+CREATE VIEW rw_table_stats AS
+SELECT id, figure(id, 'count(*)') AS total_key_count, 0::bigint AS total_key_size,
+  figure(id, 'sum(hashtext(t::text))') AS total_value_size
+FROM objects WHERE kind IN ('table', 'connector table', 'materialized view');
+
 CREATE TABLE rw_functions (id int, name text, schema_id int);
 CREATE TABLE rw_secrets (LIKE rw_functions);
 CREATE TABLE rw_connections (LIKE rw_functions);
