@@ -77,8 +77,11 @@ class SourceChecks(Protocol):
 class ChangedRows(NamedTuple):
     """The rows that one build of an incremental wrote, for a transfer that has its version before."""
 
-    where: str  # a condition that selects them
+    where: str  # a condition that selects them in the transfer's source, which may be a view of the table
+    table: Relation
+    in_table: str  # the same for the table
     totals: Sequence[int] | None  # their sums as the table's checks saw them, if it has checks
+    may_leave_view: bool = False  # an update may have taken one of them out of the source
 
 
 @dataclass(frozen=True)

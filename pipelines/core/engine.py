@@ -302,6 +302,10 @@ class Engine(ABC, Generic[Settings]):
         """A table's comment. Only an engine that is not `shared` is asked."""
         return None
 
+    def view_sql(self, relation: Relation) -> str | None:
+        """A plain view's query or CREATE statement as the engine has it, if the engine tells."""
+        return None
+
     def shards(self, relation: Relation) -> list[Relation]:
         """The tables that a name such as events_* stands for, by name. Empty for any other name."""
         prefix = relation.name.removesuffix("*")

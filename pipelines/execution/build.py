@@ -123,7 +123,7 @@ class AssetBuild:
             seconds = time.monotonic() - started - sum(result.seconds for result in checks.results)
             outcomes.record_build(node, built, record, is_stored=record == self._committed)
             if not built.from_scratch:
-                outcomes.changed_rows.update(self._changed_rows)
+                outcomes.hand_on(self._changed_rows)
             if reason.cause in (Cause.UNVERIFIED, Cause.ESTIMATED) and not built.changed:
                 return
             outcomes.checked_signals.after_publishing(node, [result.check for result in checks.results])
@@ -175,7 +175,8 @@ class AssetBuild:
         return replace(
             attempt,
             source_checks=source_checks,
-            is_large=not self._observed.hints.keys().isdisjoint([node.key, *node.deps]),
+            is_large=node in outcomes.changed_rows
+            or not self._observed.hints.keys().isdisjoint([node.key, *node.deps]),
             is_quick=self._observed.is_quick,
             changed_rows=outcomes.changed_rows.get(node),
             # Checks might fail on a part of a change, or not have seen it.

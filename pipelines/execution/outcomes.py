@@ -62,12 +62,22 @@ class Outcomes:
         for view, stale in self.invalidated_records(built).items():
             self.recorder.put(view, stale, is_stored=is_stored)
         observed.unverified.discard(node.key)
+        if node.refresh is Refresh.LIVE and built.changed:  # any of its rows may differ now
+            for transfer in list(self.changed_rows):
+                if node.key in observed.graph.through_views(transfer.deps):
+                    self.changed_rows.pop(transfer, None)
         if built.signal:
             observed.signals[node.key] = built.signal
         elif node.self_changing and not built.skipped:
             with suppress(EngineError):
                 observed.signals[node.key] = self.observer.signal(node)
                 observed.estimated.discard(node.key)
+
+    def hand_on(self, changed: Mapping[Node, ChangedRows]) -> None:
+        """Keeps what an incremental wrote for its transfers."""
+        self.changed_rows.update(changed)
+        for transfer in changed:
+            self.checked_signals.unscanned |= self.observed.graph.through_views(transfer.deps)
 
     def record_source_check(self, result: CheckResult) -> None:
         """A transfer has run a check again. Listeners hear of each check at most once in a run."""

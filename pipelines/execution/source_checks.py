@@ -41,12 +41,15 @@ class CheckedSignals:
         guards = (check for checks in observed.graph.source_checks.values() for check in checks)
         self._guards = {check for check in guards if not nodes[check.asset].external}
         # For these, `ChangedRows` says what the checks saw.
-        self._unscanned = observed.hints.keys() if observed.is_quick else ()
+        large = observed.hints if observed.is_quick else ()
+        self.unscanned = {
+            key for key in large if run.workspace.engine(nodes[key].engine).capabilities.transactions
+        }
         self._by_version: dict[tuple[str, str], str] = {}
         self.noted: dict[Check, str] = {}
 
     def before_check(self, check: Check) -> None:
-        if check in self._guards and check.asset not in self._unscanned:
+        if check in self._guards and check.asset not in self.unscanned:
             version = check.asset, self._observed.version(check.asset)
             with suppress(EngineError):  # the check will report it
                 self._by_version[version] = self._by_version.get(version) or self.read(check.asset)
@@ -67,7 +70,7 @@ class CheckedSignals:
 
     def _guards_on(self, node: Node, checks: Iterable[Check]) -> list[Check]:
         own = [check for check in checks if check in self._guards and check.asset == node.key]
-        return [] if node.key in self._unscanned else own
+        return [] if node.key in self.unscanned else own
 
     def read(self, key: str) -> str:
         return self._observer.signal(self._observed.graph.nodes[key])

@@ -46,6 +46,7 @@ class Observer:
         wanted = {key for key in read if graph.nodes[key].watched}
         wanted |= {step.id for step in steps if self.is_mirror(step)}
         copied = {key for step in steps if step.tool == "transfer" for key in (step.id, *step.reads)}
+        copied = graph.through_views(copied)
         for name, engine_steps in by_engine(graph.with_needs(steps)).items():
             engine = self._workspace.engine(name)
             nodes = [step for step in engine_steps if isinstance(step, Node)]
@@ -85,7 +86,8 @@ class Observer:
         """Reads the signals at both ends of a transfer that nothing else shows to be out of date."""
         config, record = self._workspace.config.transfers[transfer.key], observed.record(transfer)
         source = self._graph.nodes[config.source]
-        if observed.is_quick and observed.hints.keys() & {source.key, transfer.key}:
+        tables = self._graph.through_views([source.key, transfer.key])
+        if observed.is_quick and observed.hints.keys() & tables:
             return
         try:
             for node in (source, transfer):

@@ -138,9 +138,7 @@ def test_a_new_row_reaches_the_copy_with_no_scan_of_ours(large, engine_type, mon
     checks = column_tests(keyed=("amount", ["not_null"]))
     large.dbt({"models/keyed.sql": keyed(unique_key='"id"'), "models/s.yml": checks})
     large.wire(transfer("keyed", "db/mart/keyed", "db"))
-    with monkeypatch.context() as patch:
-        patch.setattr(Sums, "signal", property(lambda self: pytest.fail("A table was scanned.")))
-        patch.setattr(Reader, "compared", lambda *_, **__: pytest.fail("The source was compared."))
+    with no_scans(monkeypatch):
         large.insert(100)
         large.sql(f"update raw.orders set amount = 0, at_ = {large.tick()} where id = 3")
         [report] = large.look()
@@ -382,3 +380,88 @@ def test_a_transfer_that_is_told_of_changed_ranges_leaves_the_rest_to_an_exact_l
     }
     large.syncs()
     assert large.rows("copy.orders", "far") == large.rows("raw.orders")
+
+
+@contextmanager
+def no_scans(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Sums, "signal", property(lambda self: pytest.fail("A table was scanned.")))
+        patch.setattr(Reader, "compared", lambda *_, **__: pytest.fail("The source was compared."))
+        yield
+
+
+def unseen_changes(large):
+    """A late row, an update that leaves the cursor alone, and a delete. Each is made as it is yielded."""
+    yield large.sql("insert into raw.orders values (-1, 1, 0)")
+    yield large.sql("update raw.orders set amount = 77 where id = 7")
+    yield large.sql("delete from raw.orders where id = 8")
+
+
+@ENGINES
+def test_an_append_below_a_copy_of_the_stream_needs_no_scan_and_runs_once_for_a_change(large, monkeypatch):
+    sources = "sources: [{name: copy, tables: [{name: orders}]}]"
+    log = dbt_model("select sum(amount) as n from {{ source('copy', 'orders') }}", materialized="incremental")
+    large.dbt({"models/copy.yml": sources, "models/log.sql": log}).wire(transfer("orders", STREAM, "db"))
+    large.insert(100, amount=5)
+    with no_scans(monkeypatch):
+        assert [list(report.built) for report in large.look()] == [["db/copy/orders", "db/mart/log"]]
+    assert "db/mart/log" not in large.settle()
+    for _ in unseen_changes(large):
+        large.look()
+        large.settle()
+    assert not large.syncs().built
+    assert large.sql("select n from mart.log order by n") == [(210,), (215,), (216,), (278,), (286,)]
+
+
+@ENGINES
+def test_the_keys_of_an_incremental_reach_a_transfer_through_views_that_go_row_by_row(large, monkeypatch):
+    used = count_ways_of_reading(monkeypatch)
+    views = {
+        "renamed": "with k as (select * from {{ ref('keyed') }}) "
+        "select id as no, amount * 2 as twice, at_ from k",
+        "shown": "select no as id, twice as amount, at_ from {{ ref('renamed') }} where twice >= 0",
+        "ranked": "select id, count(*) over () as amount, at_ from {{ ref('other') }}",
+    }
+    large.dbt({f"models/{name}.sql": dbt_model(sql, materialized="view") for name, sql in views.items()})
+    checks = column_tests(keyed=("amount", ["not_null"]), shown=("amount", ["not_null"]))
+    other = keyed().replace(ORDERS, "{{ source('raw', 'refunds') }}")
+    large.sql("create table raw.refunds as select * from raw.orders")
+    large.dbt({"models/keyed.sql": keyed(), "models/other.sql": other, "models/s.yml": checks})
+    copies = "".join(transfer(name, f"db/mart/{name}") for name in ("shown", "ranked"))
+    large.wire(f'[streams."db/raw/refunds"]\ncursor = "at_"\n{copies}')
+
+    def is_copied(name):
+        return large.rows(f"copy.{name}", "far") == large.rows(f"mart.{name}")
+
+    large.insert(100)
+    large.sql(f"update raw.orders set amount = 0, at_ = {large.tick()} where id = 3")
+    with no_scans(monkeypatch):
+        [report] = large.look()
+    assert report.built["far/copy/shown"].metadata["rows_moved"] == 2 and is_copied("shown")
+
+    # One row leaves a view, and a new row changes all the others of the second.
+    large.sql(f"update raw.orders set amount = -1, at_ = {large.tick()} where id = 4")
+    large.sql(f"insert into raw.refunds values (100, 0, {large.tick()})")
+    assert all(report.ok for report in large.look()) and is_copied("shown") and is_copied("ranked")
+    assert used["keys"] == 1
+
+    list(unseen_changes(large))
+    large.sql("delete from mart.keyed where id = 8")
+    large.insert(101)
+    large.look()
+    large.settle()
+    assert is_copied("shown") and used["keys"] == 2
+    assert {(-1, 2, 0), (7, 154, 7)} < set(large.rows("copy.shown", "far"))
+
+
+@pytest.mark.parametrize("engine_type", ["duckdb"])
+def test_a_view_that_is_edited_in_the_same_run_is_compared_whole(large):
+    def view(amount):
+        sql = f"select id, {amount} as amount, at_ from {{{{ ref('keyed') }}}}"
+        return {"models/keyed.sql": keyed(), "models/shown.sql": dbt_model(sql, materialized="view")}
+
+    large.dbt(view(1)).wire(transfer("shown", "db/mart/shown"))
+    large.dbt(view(2)).insert(100)
+    workspace = large.project.workspace
+    assert execute(workspace, replace(sync_request(workspace.graph), quick=True)).ok
+    assert {amount for _, amount, _ in large.rows("copy.shown", "far")} == {2}

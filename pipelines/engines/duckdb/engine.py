@@ -226,12 +226,18 @@ class DuckDBEngine(Engine[DuckDBSettings]):
         return {row["name"]: row["kind"] for row in self._catalog([schema], (), database)}
 
     def comment(self, relation: Relation) -> str | None:
+        return self._from_catalog("comment", "table", relation)
+
+    def view_sql(self, relation: Relation) -> str | None:
+        return self._from_catalog("sql", "view", relation)
+
+    def _from_catalog(self, column: str, kind: str, relation: Relation) -> str | None:
         rows = self.query(
-            f"SELECT comment FROM duckdb_tables() WHERE {self._is_in(relation.database)} "
-            "AND lower(schema_name) = lower($schema) AND lower(table_name) = lower($name)",
+            f"SELECT {column} FROM duckdb_{kind}s() WHERE {self._is_in(relation.database)} "
+            f"AND lower(schema_name) = lower($schema) AND lower({kind}_name) = lower($name)",
             {"schema": relation.schema, "name": relation.name},
         )
-        return rows[0]["comment"] if rows else None
+        return rows[0][column] if rows else None
 
     def row_count(self, relation: Relation) -> int | None:
         return None if self.shards(relation) else super().row_count(relation)

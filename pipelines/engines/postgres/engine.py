@@ -110,8 +110,13 @@ class PostgresEngine(WireEngine[PostgresSettings]):
         )
         return {row["attname"]: row["type"] for row in rows}
 
-    def quick_row_count(self, relation: Relation) -> int | None:
-        return None if self.signals.hints({relation: None}) else self.row_count(relation)
+    def view_sql(self, relation: Relation) -> str | None:
+        rows = self.query(
+            "SELECT pg_get_viewdef(oid) AS sql FROM pg_class "
+            "WHERE oid = to_regclass(%(view)s) AND relkind = 'v'",
+            {"view": self.render(relation)},
+        )
+        return rows[0]["sql"] if rows else None
 
     def index(self, relation: Relation, key: Sequence[str]) -> None:
         index_merge_key(self, relation, key)

@@ -79,11 +79,15 @@ class Reader:
         with self._bulk.snapshot(table):
             source = self._source(table, state.decimals)
             if changed and changed.totals:
-                now = self._bulk.engine.signals.sums(table, changed.where)
+                now = self._bulk.engine.signals.sums(changed.table, changed.in_table)
                 if not now or now.totals != changed.totals:  # its checks saw other rows
                     return None
             where = changed.where if changed else source.above(state.mark)
             is_read = source.layout == state.layout and self._select(spool, source, state, where)
+            if is_read and changed and changed.may_leave_view:  # then the copy might have a row to delete
+                engine = self._bulk.engine
+                count = f"SELECT COUNT(*) AS n FROM {engine.render(changed.table)} WHERE {changed.in_table}"
+                is_read = engine.query(count)[0]["n"] == spool.rows
         reading = Reading(source, Delta(by_cursor=not changed), "", state.bookmark)
         return reading if is_read and (changed or spool.rows) else None
 
