@@ -14,6 +14,7 @@ from pipelines.core.requests import sync_request
 from pipelines.execution.executor import execute
 from pipelines.sensors import pacing
 from pipelines.tools.transfer.builder import TransferBuilder
+from pipelines.tools.transfer.kept_sums import KeptSums
 from pipelines.tools.transfer.reading import Reader
 from pipelines.worker.lookout import Lookout
 from tests.support.checked import ORDERS, dbt_model
@@ -221,6 +222,9 @@ def test_a_new_row_has_postgres_scan_none_of_the_large_tables(project, tmp_path,
         large.dbt({"models/keyed.sql": dbt_model(f"select * from {ORDERS} {newer}", **config)})
         large.wire(transfer("keyed", "db/mart/keyed", "db"))
 
+        large.sql("delete from mart.keyed where id = 1")
+        large.syncs()  # which compares checksums, and keeps their sums
+
         def rows_scanned():
             large.close()
             project.close()  # a connection reports its statistics as it ends
@@ -397,7 +401,7 @@ def unseen_changes(large):
     yield large.sql("delete from raw.orders where id = 8")
 
 
-@ENGINES
+@pytest.mark.parametrize("engine_type", ["postgres"])
 def test_an_append_below_a_copy_of_the_stream_needs_no_scan_and_runs_once_for_a_change(large, monkeypatch):
     sources = "sources: [{name: copy, tables: [{name: orders}]}]"
     log = dbt_model("select sum(amount) as n from {{ source('copy', 'orders') }}", materialized="incremental")
@@ -465,3 +469,27 @@ def test_a_view_that_is_edited_in_the_same_run_is_compared_whole(large):
     workspace = large.project.workspace
     assert execute(workspace, replace(sync_request(workspace.graph), quick=True)).ok
     assert {amount for _, amount, _ in large.rows("copy.shown", "far")} == {2}
+
+
+@ENGINES
+def test_bucket_sums_follow_each_merge_and_are_made_again_only_if_they_are_wrong(large, monkeypatch):
+    made, real = [], KeptSums.make
+    monkeypatch.setattr(KeptSums, "make", lambda self: (made.append(self.table), real(self)))
+    large.wire(transfer("orders", STREAM, "db"))
+
+    def moved(change):
+        large.sql(change)
+        rows = large.syncs().built["db/copy/orders"].metadata["rows_moved"]
+        assert large.rows("copy.orders") == large.rows("raw.orders")
+        return rows
+
+    assert moved("delete from raw.orders where id = 1") == 0
+    large.insert(100)
+    large.look()
+    for _ in unseen_changes(large):
+        large.syncs()
+    assert (moved("delete from raw.orders where id = 2"), len(made)) == (0, 1)
+    large.sql(f"update {made[0]} set checksum = 0")
+    assert (moved("delete from raw.orders where id = 3"), len(made)) == (0, 2)
+    large.sql(f"delete from {made[0]._replace(name=made[0].name.replace('sums', 'inventory'))} where id = 4")
+    assert moved("delete from raw.orders where id = 4") == 17

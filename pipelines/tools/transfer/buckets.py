@@ -12,7 +12,7 @@ BUCKETS = 2**16
 BUCKET = pa.field("pipelines_bucket", pa.int64())
 HASH = pa.field("pipelines_hash", pa.int64())
 
-_SUMS = pa.schema([BUCKET, ("row_count", pa.int64()), ("checksum", pa.int64())])
+SUMS = pa.schema([BUCKET, ("row_count", pa.int64()), ("checksum", pa.int64())])
 
 
 @dataclass(frozen=True)
@@ -23,17 +23,21 @@ class BucketSums:
 
     @classmethod
     def read(cls, bulk: Bulk, rows: str) -> "BucketSums":
-        return cls(pa.Table.from_batches(bulk.read(cls.query(bulk, rows), _SUMS), _SUMS))
+        return cls.selected(bulk, cls.query(bulk, rows))
+
+    @classmethod
+    def selected(cls, bulk: Bulk, sql: str) -> "BucketSums":
+        return cls(pa.Table.from_batches(bulk.read(sql, SUMS), SUMS))
 
     @classmethod
     def of_inventory(cls, bulk: Bulk, inventory: Relation) -> "BucketSums":
         sql = cls.query(bulk, bulk.engine.render(inventory))
-        return cls(pa.Table.from_batches(bulk.read_sums(inventory, sql, _SUMS), _SUMS))
+        return cls(pa.Table.from_batches(bulk.read_sums(inventory, sql, SUMS), SUMS))
 
     @staticmethod
     def query(bulk: Bulk, rows: str) -> str:
         """`rows` is a table or subquery with each row's BUCKET and HASH."""
-        bucket, row_hash, count, checksum = map(bulk.engine.quote, (BUCKET.name, HASH.name, *_SUMS.names[1:]))
+        bucket, row_hash, count, checksum = map(bulk.engine.quote, (BUCKET.name, HASH.name, *SUMS.names[1:]))
         return (
             f"SELECT r.{bucket} AS {bucket}, COUNT(*) AS {count}, SUM(r.{row_hash}) AS {checksum} "
             f"FROM {rows} AS r GROUP BY r.{bucket}"
@@ -54,7 +58,7 @@ class BucketSums:
         """The buckets that only one side has, or whose figures are not the same on both."""
         mine, theirs = self.table, other.table
         paired = theirs.take(pc.index_in(mine[BUCKET.name], theirs[BUCKET.name]))
-        equal = pc.and_(*(pc.equal(mine[name], paired[name]) for name in _SUMS.names[1:]))
+        equal = pc.and_(*(pc.equal(mine[name], paired[name]) for name in SUMS.names[1:]))
         same = mine[BUCKET.name].filter(equal)
         every = pa.chunked_array(mine[BUCKET.name].chunks + theirs[BUCKET.name].chunks, BUCKET.type)
         return every.filter(pc.invert(pc.is_in(every, same))).unique()

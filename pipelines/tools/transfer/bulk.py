@@ -95,6 +95,7 @@ class Bulk(ABC, Generic[AnEngine]):
     to_json: str | None = None  # the function to use where arrays, structs and JSON cannot be cast to text
 
     checksums = True  # False if `hash` cannot tell rows apart: such a source is copied whole, or appended
+    keeps_sums = False  # True if it has transactions and UPDATE ... FROM, which `KeptSums` needs
 
     def __init__(self, engine: AnEngine) -> None:
         self.engine = engine

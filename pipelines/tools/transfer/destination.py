@@ -15,8 +15,10 @@ from pipelines.tools.draft import Draft
 from pipelines.tools.transfer import types
 from pipelines.tools.transfer.buckets import BUCKET, HASH, BucketSums, one_of
 from pipelines.tools.transfer.bulk import Bulk, Conflict, Published, Touched
+from pipelines.tools.transfer.kept_sums import KeptSums
 from pipelines.tools.transfer.seen_keys import SeenKeys
 from pipelines.tools.transfer.source import Shape, Source
+from pipelines.tools.transfer.state import TransferState
 
 
 class Overlap(NamedTuple):
@@ -50,6 +52,7 @@ class Destination:
         self._staging = self._usual_staging = Relation(state_schema, f"staging_{name}")
         self._preview = Relation(state_schema, f"preview_{name}")
         self._inventory = Relation(state_schema, f"inventory_{name}")
+        self._kept = KeptSums(bulk, Relation(state_schema, f"sums_{name}"), self._inventory)
         self._kinds: dict[Relation, str] = {}
         # For `verified_signal`: a query of the written table, its result if known, and what it should give.
         self._probe: str | None = None
@@ -60,7 +63,8 @@ class Destination:
 
     def prepare(self) -> None:
         """Drops what a killed transfer left."""
-        self._kinds = self.engine.kinds([self.table, self._preview, self._staging, self._inventory])
+        kept = [self._kept.table] * self._bulk.keeps_sums
+        self._kinds = self.engine.kinds([self.table, self._preview, self._staging, self._inventory, *kept])
         for leftover in (self._preview, self._staging):
             if leftover in self._kinds:
                 self.engine.drop(leftover)
@@ -104,9 +108,20 @@ class Destination:
         for table in (self.table, self._inventory):
             self.engine.index(table, key)
 
-    def sums(self) -> BucketSums | None:
+    def sums(self, state: TransferState, *, is_large: bool) -> BucketSums | None:
+        """The inventory's, if they add up to what was recorded. With kept ones, check its signal too."""
+
+        def verified(sums: BucketSums | None) -> BucketSums | None:
+            return sums if sums and (sums.rows, sums.checksum) == (state.rows, state.checksum) else None
+
         with suppress(EngineError):  # someone may have changed its columns
-            return BucketSums.of_inventory(self._bulk, self._inventory)
+            if not (is_large and state.inventory and self._bulk.keeps_sums):
+                return verified(BucketSums.of_inventory(self._bulk, self._inventory))
+            if self._kept.table in self._kinds and (kept := verified(self._kept.read())):
+                return kept
+            self._kept.make()
+            self._kinds[self._kept.table] = "table"
+            return verified(self._kept.read())
         return None
 
     def sums_within(self, where: str, key: list[str]) -> BucketSums:
@@ -217,6 +232,8 @@ class Destination:
 
     def replace_inventory(self, source: Shape) -> str:
         """Returns its signal."""
+        if self._kept.table in self._kinds:
+            self.engine.drop(self._kept.table)
         if self._inventory in self._kinds and (self.engine.capabilities.transactions or not source.key):
             self.engine.drop(self._inventory)
         if not source.key:
@@ -257,10 +274,16 @@ class Destination:
 
     def _touched(self, source: Source, emptied: pa.Array | None) -> list[Sums]:
         """For the table and the inventory, the sums of the rows whose keys are staged or gone."""
-        same_key = " AND ".join(f"t.{name} = l.{name}" for name in map(self.engine.quote, source.key))
-        where = f"EXISTS (SELECT 1 FROM ({self._leaving(source, emptied)}) AS l WHERE {same_key})"
-        tables = (self.table, self._inventory)
+        where, tables = self._is_leaving(source, emptied), (self.table, self._inventory)
         return [sums for table in tables if (sums := self.engine.signals.sums(table, where))]
+
+    def _is_leaving(self, source: Source, emptied: pa.Array | None) -> str:
+        same_key = " AND ".join(f"t.{name} = l.{name}" for name in map(self.engine.quote, source.key))
+        return f"EXISTS (SELECT 1 FROM ({self._leaving(source, emptied)}) AS l WHERE {same_key})"
+
+    def _keep_sums(self, source: Source, emptied: pa.Array | None) -> None:
+        if self._kept.table in self._kinds:
+            self._kept.before_merge(self._staging, self._is_leaving(source, emptied))
 
     def _leaving(self, source: Source, emptied: pa.Array | None) -> str:
         """A query for the keys whose present rows a merge replaces or deletes."""
@@ -268,6 +291,7 @@ class Destination:
         return f"{staged} UNION ALL {gone}" if (gone := self._gone(source, emptied)) else staged
 
     def append(self, source: Source) -> None:
+        self._keep_sums(source, None)
         with self._publishing():
             self._bulk.append(self.table, self._staging, source.columns, source.key)
             self._bulk.append(self._inventory, self._staging, _inventory_of(source), source.key)
@@ -276,6 +300,7 @@ class Destination:
     def merge(self, source: Source, emptied: pa.Array | None) -> None:
         """Upserts the staged rows. In the `emptied` buckets, it also deletes the keys that staging lacks."""
         gone = self._gone(source, emptied)
+        self._keep_sums(source, emptied)
         with self._publishing():
             self._bulk.merge(self.table, self._staging, source.columns, source.key, gone)
             self._bulk.merge(self._inventory, self._staging, _inventory_of(source), source.key, gone)

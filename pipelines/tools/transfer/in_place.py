@@ -16,6 +16,7 @@ _LOOSELY_EQUAL = re.compile(r"numeric$|double|real|float|interval|jsonb", re.IGN
 class InPlaceBulk(Bulk[AnEngine]):
     """Updates the rows that differ, and leaves equal rows alone. In its SQL, `t` is the target."""
 
+    keeps_sums = True
     row_id: str  # the system columns that tell equal rows apart
 
     @abstractmethod

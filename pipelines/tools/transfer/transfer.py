@@ -104,8 +104,7 @@ class Transfer:
             for read in chain[_Read]([known], self._comparisons_in_part(state), [written]):
                 if built := self._copy(partial(_unless_refused, read), state):
                     return built
-        stored = self._destination.sums()
-        if not stored or (stored.rows, stored.checksum) != (state.rows, state.checksum):
+        if not (stored := self._destination.sums(state, is_large=self._is_large(state.rows))):
             return None
         # If a row above the watermark has an existing key, retry without the watermark.
         for watermark in dict.fromkeys((state.mark, None)):
