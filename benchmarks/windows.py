@@ -45,7 +45,8 @@ def timed(work):
 def new_team(folder, engine, days, size="day"):
     team = Windows(Project(folder), engine)
     team.sql(
-        f"insert into raw.events select n, timestamp '{day(days - 1)}' + n * interval '{86400 / ROWS_A_DAY} s', "
+        "insert into raw.events "
+        f"select n, timestamp '{day(days - 1)}' + n * interval '{86400 / ROWS_A_DAY} s', "
         f"n % 50 from generate_series(0, {(days - 1) * ROWS_A_DAY}) as numbers (n)"
     )
     if engine["type"] == "postgres":

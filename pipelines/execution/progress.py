@@ -139,8 +139,8 @@ class Progress(Listener):
             counts[0] += windows
             (done, total), seconds = counts, time.monotonic() - self._running.get(node.key, 0)
             form = "  |{bar:20}| {n}/{total} windows of {desc}, {remaining} left"
-            bar = tqdm.format_meter(done, total, seconds, prefix=node.key, ascii=True, bar_format=form)
+            bar = tqdm.format_meter(done, total, seconds, prefix=node.key, ascii=" #", bar_format=form)
             if self._in_terminal:
                 self._show(f"{bar}\r")
-            elif done * 10 // total > (done - windows) * 10 // total:
+            elif done == total or (seconds > 1 and done * 10 // total > (done - windows) * 10 // total):
                 self._show(bar)
