@@ -1,4 +1,4 @@
-"""The search of test_secret_sweep.py, for the engines whose logins are keys. Both are stand-ins."""
+"""The search of test_secret_sweep.py, for the engines whose logins are keys."""
 
 import base64
 import json
@@ -49,4 +49,11 @@ def test_rockset(tmp_path, tmp_path_factory, monkeypatch):
         monkeypatch.setattr(rockset, "API_KEY", key.lower())
         assert "1 built" in site.run("ci", status=1)
         assert "***" in site.run("dbt", "run", "--debug", status=1)
+    assert site.leaks == {}
+
+
+def test_a_key_that_only_a_dbt_adapter_knows(tmp_path, tmp_path_factory):
+    with servers.database("dbt-postgres", tmp_path_factory.mktemp("server")) as table:
+        site = open_site(tmp_path, {**table, "http_headers": {"X-Login": {"env": "LOGIN"}}}, f"{MARK}/+x")
+        assert "1 built" in site.run("ci", status=1)
     assert site.leaks == {}

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from pipelines.core.engine import Engine, Parameters, Row, Stats, distinct_names
 from pipelines.core.errors import EngineError
 from pipelines.core.graph import Relation
+from pipelines.core.naming import STATE_SCHEMA
 from pipelines.engines.adapter.records import SegmentRecords
 from pipelines.engines.adapter.settings import AdapterSettings
 from pipelines.engines.adapter.signals import AdapterSignals
@@ -177,7 +178,7 @@ class AdapterEngine(Engine[AdapterSettings]):
         """By stored name. A project that turns quoting on has its names stored as it writes them."""
         written = Relation(schema, "", database)
         folded, found = self._folded(written), {}
-        may_be_quoted = self._folds_to_upper and not schema.endswith("_state")
+        may_be_quoted = self._folds_to_upper and not schema.endswith(STATE_SCHEMA)
         for place in dict.fromkeys([self.stored(written), folded, *[written] * may_be_quoted]):
             if found := self.client.tables(place):
                 self._stored[folded] = place

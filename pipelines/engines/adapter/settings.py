@@ -65,7 +65,11 @@ class AdapterSettings(EngineSettings):
             if isinstance(value, list | tuple):
                 return [hidden(key, each, is_secret) for each in value]
             is_secret |= any(secrets_within(value))  # an address with a password in it
-            return SecretStr(str(value)) if is_secret and not isinstance(value, bool | SecretStr) else value
+            return (
+                SecretStr(str(value))
+                if is_secret and not isinstance(value, bool | SecretStr | None)
+                else value
+            )
 
         return {
             key: each if key in cls.model_fields else hidden(key, each, False) for key, each in table.items()

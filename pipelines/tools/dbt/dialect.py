@@ -45,7 +45,7 @@ def dialect_of(config: Config, name: str) -> Dialect:
     project = config.projects[name]
     engine, production = config.engines[project.engine], config.production_engines.get(name, {})
     production_type = str(production.get("type", engine.type)).lower()
-    dialect, known = project.dialect or production_type, [*engine_types(), production_type]
+    dialect, known = project.dialect or production_type, [*engine_types(), engine.type, production_type]
     if dialect not in known:
         raise UsageError(
             f"{config.file}: projects.{name}.dialect: unknown dialect '{dialect}'.{suggest(dialect, known)} "

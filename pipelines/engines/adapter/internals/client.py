@@ -36,6 +36,7 @@ class _Slot:
 
     used_at: float = 0
     is_spent: bool = False  # it must not be used again
+    may_be_cancelled: bool = False  # state and the catalog are left alone, so that a run can clean up
     has_failed: bool = False  # a statement has, even if the adapter then hid the error
 
 
@@ -104,7 +105,9 @@ class Client:
 
     def cancel(self) -> None:
         with self._lock:
-            busy = [self._connections.thread_connections.get(slot) for slot in self._busy]
+            busy = [
+                self._connections.thread_connections.get(slot) for slot in self._busy if slot.may_be_cancelled
+            ]
         for connection in (each for each in busy if each and each.state == "open"):
             with suppress(EngineError), self.session(apart=True), self._connected():
                 self._connections.cancel(connection)
@@ -112,7 +115,6 @@ class Client:
     @contextmanager
     def _connected(self) -> Iterator[_Slot]:
         """Commits the block's statements, as dbt does a model's, and turns all errors into ours."""
-        stop_if_cancelled()
         with self.session() as slot:
             try:
                 connection = self._connections.set_connection_name("pipelines")
@@ -143,9 +145,15 @@ class Client:
     @contextmanager
     def _reading(self, reads_data: bool = True) -> Iterator[_Slot]:
         """With `reads_data`, the block may read a table that others change, and leave its session stale."""
+        if reads_data:
+            stop_if_cancelled()
         with self._connected() as slot:
             slot.is_spent |= reads_data and self._traits.stale_sessions
-            yield slot
+            slot.may_be_cancelled = reads_data
+            try:
+                yield slot
+            finally:
+                slot.may_be_cancelled = False
 
     def query(self, sql: str, *, reads_data: bool = True) -> tuple[list[str], list[Sequence[Any]]]:
         """The columns and rows as the driver gives them. dbt would guess the values' types."""
