@@ -39,13 +39,16 @@ def measure(root):
     rebuild_seconds(workspace)
     gc.collect()
     gc.freeze()  # as the worker does
-    patched = workspace.project("bench").last_runner[1].invocation._globals
+    runner = workspace.project("bench").last_runner[1]
+    patched = runner.invocation._globals
     times = defaultdict(list)
     for _ in range(ROUNDS):
         for name, targets in {None: {}, **speedups()}.items():
             left_out = {target: patched.pop(target) for target in targets}
             times[name].append(rebuild_seconds(workspace))
             patched.update(left_out)
+        runner.passed_tests.clear()
+        times["A test that passed is run again from its SQL"].append(rebuild_seconds(workspace))
     return {name: mean(sorted(each)[: ROUNDS * 3 // 4]) for name, each in times.items()}
 
 

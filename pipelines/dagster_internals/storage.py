@@ -119,7 +119,11 @@ def trim_reports(instance: DagsterInstance, assets: Iterable[AssetKey], keep: in
     place = sqlalchemy.func.row_number().over(
         partition_by=events.dagster_event_type, order_by=events.id.desc()
     )
-    for asset in assets:
+    kinds = (events.asset_key, events.dagster_event_type)
+    crowded = sqlalchemy.select(events.asset_key).filter_by(run_id=RUNLESS_RUN_ID).group_by(*kinds)
+    with _events(instance) as connection:
+        with_too_many = set[str](connection.scalars(crowded.having(sqlalchemy.func.count() > keep)))
+    for asset in (asset for asset in assets if asset.to_string() in with_too_many):
         ranked = (
             sqlalchemy.select(events.id, place.label("place"))
             .where(events.run_id == RUNLESS_RUN_ID, events.asset_key == asset.to_string())

@@ -2,9 +2,11 @@ import time
 
 import dagster as dg
 import pytest
+from dagster import AssetKey
 
 from pipelines import load_definitions
 from pipelines.assets.instance import open_instance
+from pipelines.dagster_internals.storage import trim_reports
 from pipelines.sensors.freshness import FreshnessReporter
 from pipelines.sensors.run_requests import step_ids
 from pipelines.sensors.watch import StreamWatch
@@ -147,6 +149,10 @@ def test_pruning_keeps_failures_and_latest_results(project):
     prune(daemon.instance, project.workspace.graph, keep=1)
     assert set(daemon.instance.get_run_ids()) == {runs[0], runs[2], runs[4]}
     assert daemon.instance.all_logs(runs[1]) == []
+    stream = AssetKey(["db", "raw", "orders"])
+    reports = daemon.instance.fetch_materializations(stream, 9).records
+    trim_reports(daemon.instance, [stream], keep=2)
+    assert reports[2:] and daemon.instance.fetch_materializations(stream, 9).records == reports[:2]
 
 
 def test_checks_that_reach_across_branches_run_with_the_stream(project):

@@ -28,6 +28,7 @@ class DuckDBDbt(TransactionalBackend):
     materializations = {"table_function": Kind("table_function", Refresh.LIVE, has_table=False)}
     adapter_overrides = OVERRIDES
     connection_type = DuckDBConnection
+    repeats_tests = True
 
     def __init__(self, run: RunContext, session: DbtSession) -> None:
         super().__init__(run, session)

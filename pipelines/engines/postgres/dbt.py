@@ -33,6 +33,7 @@ class PostgresDbt(TransactionalBackend):
 
     adapter_overrides = OVERRIDES
     connection_type = _Connection
+    repeats_tests = True
     builds_windows_at_once = True
 
     def __init__(self, run: RunContext, session: DbtSession) -> None:

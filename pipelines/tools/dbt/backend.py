@@ -58,6 +58,8 @@ class DbtBackend:
     adapter_overrides: ClassVar[AdapterOverrides] = AdapterOverrides()
     # Whether it uses dbt only through `NodeRunner`, on a lent connection, so that other projects can overlap.
     steps_aside: ClassVar[bool] = False
+    # Whether the adapter does nothing for one of dbt's own tests but send its query, so it can be sent again.
+    repeats_tests: ClassVar[bool] = False
     # Whether it honours `Batch.replaces`, and whether several windows of one model can be under way.
     replaces_windows: ClassVar[bool] = False
     builds_windows_at_once = False

@@ -14,6 +14,7 @@ from pipelines.core.windows import Batch
 from pipelines.tools.dbt.backend import backend_of, profile_inputs
 from pipelines.tools.dbt.dialect import DIALECT
 from pipelines.tools.dbt.internals.tracing import tracing
+from pipelines.tools.dbt.passed_tests import note_pass, passes_again
 from pipelines.tools.dbt.project import DbtProject
 from pipelines.tools.dbt.session import DbtSession
 from pipelines.tools.dbt.trace import Trace, TraceScope
@@ -96,6 +97,12 @@ class DbtBuilder(Builder):
 
     def check_staged(self, check: Check, staged: Mapping[str, Relation]) -> Verdict:
         moved = {id_: staged[key] for id_, key in self._keys.items() if key in staged} if staged else None
+        runner = self._session.runner
+        may_repeat = self._backend.repeats_tests and not staged
+        if may_repeat and check.native_id in runner.passed_tests:
+            with self._backend.checking():
+                if verdict := passes_again(runner, check.native_id):
+                    return verdict
         inputs = InputList()
         if self._dialect.can_be_translated:
             inputs.add(DIALECT)
@@ -107,7 +114,10 @@ class DbtBuilder(Builder):
         sql = "" if self._reads_secret else getattr(result.node, "compiled_code", None) or ""
         if result.status == "pass":
             metadata = self._backend.statistics(result)
-            return Verdict(passed=True, failing_rows=0, sql=sql, metadata=metadata, inputs=[*inputs])
+            verdict = Verdict(passed=True, failing_rows=0, sql=sql, metadata=metadata, inputs=[*inputs])
+            if may_repeat:
+                note_pass(runner, result.node, verdict)
+            return verdict
         if check.kind is CheckKind.UNIT:
             return Verdict(passed=False, message=result.message or "")
         return Verdict(

@@ -19,9 +19,9 @@ from dbt.node_types import RunHookType
 from dbt.selected_resources import set_selected_resources
 from dbt.task.build import BuildTask
 from dbt.task.run import ModelRunner
-from dbt_common.exceptions import DbtBaseException
+from dbt_common.exceptions import DbtBaseException, DbtRuntimeError
 
-from pipelines.core.builder import RunContext
+from pipelines.core.builder import RunContext, Verdict
 from pipelines.core.cancellation import stop_if_cancelled
 from pipelines.core.engine import Engine
 from pipelines.core.errors import EngineError
@@ -78,6 +78,8 @@ class NodeRunner:
         self.node_statements: list[str] = []
         self.closing_statements: list[str] = []
         self._sent: list[str] = []
+        self._thread = threading.local()
+        self.passed_tests: dict[str, tuple[str, Verdict]] = {}  # see `passed_tests.py`
         self.results: list[list[RunResult]] | None = None  # if set, it gets those of each session
         with invocation.active():
             self.manifest = manifest = decode_manifest(encoded)
@@ -147,6 +149,7 @@ class NodeRunner:
         def unless_cancelled(sql: str, *arguments: Any, **options: Any) -> Any:
             stop_if_cancelled()
             self._sent.append(str(sql))
+            self._thread.last_statement = str(sql)
             return execute(sql, *arguments, **options)
 
         self.adapter.execute = unless_cancelled
@@ -433,6 +436,24 @@ class NodeRunner:
     def _compile(self, node: Any) -> str:
         with self._connection(node.unique_id, node):
             return self._runner_for(node).compile(self.manifest).compiled_code
+
+    @property
+    def last_statement(self) -> str:
+        """The last that dbt sent from this thread."""
+        return self._thread.last_statement
+
+    def query(self, unique_id: str, sql: str) -> list[Any]:
+        """Sends a query as a node's materialization would, and returns its rows."""
+
+        def run(node: Any) -> list[Any]:
+            with self._connection(node.unique_id, node):
+                try:
+                    return list(self.adapter.execute(sql, auto_begin=True, fetch=True)[1].rows)
+                except DbtRuntimeError as error:
+                    error.add_node(node)
+                    raise
+
+        return self._in_turn(run, self.nodes[unique_id])
 
     def own_connections(self) -> list[Any]:
         """The driver's connections that dbt has open, besides those lent to it. Safe from any thread."""
