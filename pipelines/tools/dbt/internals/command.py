@@ -127,6 +127,7 @@ class DbtCommand:
 
         def register(runtime: Any, *given: Any) -> None:
             _stock_register(runtime, *given)
+            runtime.load_dependencies()  # `adapter.dispatch` needs them, and there is no parse to load them
             adapter_type = runtime.credentials.type
             if overrides.connect:
                 FACTORY.adapters[adapter_type] = overrides.adapter_class(adapter_type)(runtime, given[0])
