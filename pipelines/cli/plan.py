@@ -1,6 +1,7 @@
 import sys
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -37,7 +38,7 @@ def command(select: Wanted, span: Span | None, as_json: bool) -> None:
         request = backfill_request(
             workspace.graph, selected(workspace, select, sync_request(workspace.graph)), span
         )
-        planner = Planner(run.names, request)
+        run, planner = replace(run, selected=request.assets), Planner(run.names, request)
         observed = Observer(workspace, run.names).observe(planner.selected)
         windows = WindowPreview(run, planner, observed)
         steps = windows.plan.steps

@@ -140,8 +140,8 @@ class StepPipeline:
         if build.is_already_written(reason):
             build.resume()
         elif node.windows:
-            windowed = WindowedBuild(self._run, self.outcomes, builder, node, claim, reading)
-            windowed.run(reason, checks, self.threads[node.engine])
+            windowed = WindowedBuild(self._run, self.outcomes, builder, node, claim, reading, checks)
+            windowed.run(reason, self.threads[node.engine])
         else:
             build.run(reason, checks)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pipelines.core.builder import RunContext
 from pipelines.core.errors import EngineError
 from pipelines.core.graph import Node, Refresh, reachable
-from pipelines.core.observation import Cause, Observation
+from pipelines.core.observation import Observation
 from pipelines.core.planner import Plan, Planner
 from pipelines.core.window_plan import WindowState
 from pipelines.core.windows import Batch
@@ -37,17 +37,14 @@ class WindowPreview:
         """Returns whether it may have any window to build."""
         run, graph = self._run, self._observed.graph
         try:
-            windows = ModelWindows(run.workspace, run.names, self._observed, node)
+            windows = ModelWindows(run, self._observed, node)
         except EngineError:  # its build will report this
             return True
         self._states[node], survey, windowing = windows.settled(), windows.survey, windows.windowing
-        if run.span and plan.steps[node].cause is Cause.REQUESTED:
-            asked, unfinished = windowing.within(run.span, windows.now), windows.state.backfill
-            self.windows[node] = survey.left_of(
-                asked, unfinished[0] if unfinished[1:2] == [asked.start] else "new"
-            )
+        due = set(windows.to_build(plan.steps[node].cause))
+        if windows.asked is not None:
+            self.windows[node] = sorted(due)
             return True
-        due = set(survey.due())
 
         def copied_from(key: str) -> tuple[str, ...]:
             each = graph.nodes[key]

@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pipelines.core import windows
+from pipelines.core.builder import RunContext
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Node
 from pipelines.core.implicit import CLOCK, InputKind, data_version
-from pipelines.core.naming import Names
-from pipelines.core.observation import Observation
+from pipelines.core.observation import Cause, Observation
 from pipelines.core.window_plan import Survey, WindowRecord, WindowState, flag_ranges
-from pipelines.core.workspace import WorkspaceView
 from pipelines.state.records import Parts
 from pipelines.state.window_inputs import TIME, WindowInputs, sums_by_window, time_column
 
@@ -24,36 +23,26 @@ def new_id() -> str:
 class ModelWindows:
     """One model's windows. It writes nothing: `unstored` has the records that a run should write first."""
 
-    def __init__(
-        self,
-        workspace: WorkspaceView,
-        names: Names,
-        observed: Observation,
-        node: Node,
-        *,
-        anew: bool = False,
-        may_be_quick: bool = False,
-    ) -> None:
-        """With `anew`, the table is about to be replaced. A quick survey has only the recent windows."""
+    def __init__(self, run: RunContext, observed: Observation, node: Node) -> None:
         assert node.windows
         self.windowing = windowing = node.windows
-        self._names = names
+        self._names = run.names
         self._node = node
         self._observed = observed
-        self._engine = workspace.engine(node.engine)
+        self._engine = run.workspace.engine(node.engine)
         self.now = windows.now()
-        self.inputs = WindowInputs(workspace, names, observed, node)
+        self.inputs = WindowInputs(run.workspace, run.names, observed, node)
         self.unstored: dict[int, WindowRecord] = {}
-        state, exists = (
-            WindowState.of(observed.record(node).windows),
-            not anew and node.key not in observed.missing,
-        )
+        self.refreshes = node.key not in observed.missing and self._is_to_be_replaced(run)
+        state = WindowState.of(observed.record(node).windows)
+        exists = node.key not in observed.missing and not self.refreshes
         is_known = exists and state.shape == windowing.shape
         self.is_adopted = exists and not is_known
         self.before = state = state if is_known else WindowState(new_id(), windowing.shape)
         every = windowing.until(self.now)
         recent = windowing.recent(self.now)
-        self.is_quick = may_be_quick and is_known and not state.due and state.columns == self.inputs.columns
+        is_settled = is_known and not state.due and state.columns == self.inputs.columns
+        self.is_quick = is_settled and self._rests_on_estimate()  # then only the recent windows are surveyed
         numbers = (
             range(max(every.start, min(recent.start, state.through)), every.stop) if self.is_quick else every
         )
@@ -86,6 +75,38 @@ class ModelWindows:
             self._adopt()
         elif is_known and state.columns != self.inputs.columns:
             self._follow_columns(state.columns)
+        self.asked: range | None = None  # a backfill's windows
+        self.backfill = ""  # its id
+        if run.span and node.key in run.selected:
+            self._begin_backfill(windowing.within(run.span, self.now))
+
+    def _is_to_be_replaced(self, run: RunContext) -> bool:
+        own_choice = self.windowing.full_refresh
+        is_wanted = self._observed.record(self._node).creating or run.refreshes(self._node)
+        return not run.span and (is_wanted if own_choice is None else own_choice)
+
+    def _rests_on_estimate(self) -> bool:
+        observed, graph = self._observed, self._observed.graph
+        return observed.is_quick and any(
+            key in observed.estimated or observed.record(graph.nodes[key]).estimated
+            for key in graph.through_views(self._node.deps)
+        )
+
+    def _begin_backfill(self, asked: range) -> None:
+        unfinished = self.state.backfill
+        # A range with no end reaches further each day, and is still the same backfill.
+        is_same = bool(unfinished) and unfinished[1] == asked.start
+        self.asked, self.backfill = asked, unfinished[0] if is_same else new_id()
+        self.state = replace(self.state, backfill=[self.backfill, asked.start, asked.stop] if asked else ())
+
+    def to_build(self, cause: Cause) -> list[int]:
+        """The windows that a run builds, given why the model runs."""
+        survey = self.survey
+        if self.asked is not None:
+            return survey.left_of(self.asked, self.backfill)
+        if cause is Cause.REQUESTED:
+            survey.forced.update(survey.recent or survey.numbers[-1:])
+        return [] if cause is Cause.UNVERIFIED else survey.due()
 
     def parts(self, records: Mapping[int, WindowRecord]) -> Parts:
         """As they are stored."""
