@@ -61,8 +61,11 @@ def as_text(engine: "AdapterEngine", column: Column) -> str:
 def row_hash(engine: "AdapterEngine", columns: Sequence[Column]) -> str:
     """SQL for a whole number of at most 13 digits."""
     if template := engine.traits.row_hash:
-        names = ", ".join(engine.quote_exactly(column.name) for column in columns)
-        return f"ABS(MOD({template.format(names)}, {10**_HASH_DIGITS}))"
+        values = (
+            as_text(engine, c) if c.family == "nested" else engine.quote_exactly(c.name) for c in columns
+        )
+        listed = ", ".join(f"{value}, {value} IS NULL" for value in values)  # Spark's function skips a NULL
+        return f"ABS(MOD({template.format(listed)}, {10**_HASH_DIGITS}))"
     parts = []
     for text in (as_text(engine, column) for column in columns):
         # With its length before it, no value can pass for a part of its neighbour.

@@ -53,6 +53,7 @@ _SPARK = Traits(
     families={"timestamp": "instant", "float": "float32"},
     as_text={"nested": "TO_JSON({})", "binary": "HEX({})"},
     as_nanoseconds={"instant": "CAST(UNIX_MICROS({}) AS DECIMAL(30, 0)) * 1000"},
+    row_hash="XXHASH64({})",  # many times quicker than hashing text
     # LIKE keeps the file format and the partitions, which decide what an incremental does.
     clone=("CREATE TABLE {copy} LIKE {source}", "INSERT INTO {copy} SELECT * FROM {source}"),
 )

@@ -3,10 +3,12 @@
 import re
 import socket
 import sys
+from contextlib import suppress
 
 import uvicorn
 from fakesnow.cursor import FakeSnowflakeCursor
 from fakesnow.server import app, shared_fs
+from snowflake.connector.errors import ProgrammingError
 
 stock_execute = FakeSnowflakeCursor.execute
 
@@ -14,7 +16,15 @@ stock_execute = FakeSnowflakeCursor.execute
 def execute(self, command, *arguments, **options):
     """DuckDB has no temporary table in a schema, so dbt's are made as plain ones. dbt drops them itself."""
     command = re.sub(r"(?i)(create\s+or\s+replace)\s+temporary\b", r"\1", command)
-    return stock_execute(self, command, *arguments, **options)
+    try:
+        return stock_execute(self, command, *arguments, **options)
+    except Exception as error:
+        with suppress(Exception):  # in DuckDB, an error spoils the rest of its transaction
+            self._duck_conn.rollback()
+        if isinstance(error, ProgrammingError):
+            raise
+        # fakesnow would answer with a 500, which the client retries without end.
+        raise ProgrammingError(msg=repr(error), errno=9999, sqlstate="99999") from None
 
 
 FakeSnowflakeCursor.execute = execute
