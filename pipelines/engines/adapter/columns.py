@@ -1,7 +1,7 @@
 """Sorts a warehouse's column types into families, and hashes rows with dbt's cross-database macros."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from pipelines.core.graph import Relation
@@ -42,6 +42,10 @@ class Column(NamedTuple):
 
 
 def columns_of(engine: "AdapterEngine", relation: Relation) -> list[Column]:
+    return described(engine, engine.client.columns(engine.stored(relation)))
+
+
+def described(engine: "AdapterEngine", types: Mapping[str, str]) -> list[Column]:
     def family(type_: str) -> str:
         bare = " ".join(re.sub(r"\([\d, ]*\)", " ", type_.lower()).split())
         if engine.traits.like_postgres and bare == "array":
@@ -49,8 +53,7 @@ def columns_of(engine: "AdapterEngine", relation: Relation) -> list[Column]:
         found = (name for name, pattern in _FAMILIES.items() if re.fullmatch(pattern, bare))
         return engine.traits.families.get(bare) or next(found, "other")
 
-    listed = engine.client.columns(engine.stored(relation))
-    return [Column(name, type_, family(type_)) for name, type_ in listed.items()]
+    return [Column(name, type_, family(type_)) for name, type_ in types.items()]
 
 
 def as_text(engine: "AdapterEngine", column: Column) -> str:

@@ -1,12 +1,14 @@
 """Change detection from the adapter's last-modified metadata, or else from a checksum."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from pipelines.core.engine import Signals
 from pipelines.core.errors import EngineError
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Relation
-from pipelines.engines.adapter.columns import columns_of, row_hash
+from pipelines.core.windows import Slice, SliceQuery
+from pipelines.engines.adapter.columns import columns_of, described, row_hash
 
 if TYPE_CHECKING:
     from pipelines.engines.adapter.engine import AdapterEngine
@@ -17,6 +19,23 @@ class AdapterSignals(Signals):
 
     engine: "AdapterEngine"
 
+    def __init__(self, engine: "AdapterEngine") -> None:
+        super().__init__(engine)
+        self.has_slices = bool(engine.traits.unix_time)
+
+    def unix_time(self, time: str) -> str:
+        return self.engine.traits.unix_time.format(time)
+
+    def row_checksum(self, columns: Mapping[str, str]) -> str:
+        return f"CAST({row_hash(self.engine, described(self.engine, columns))} AS DECIMAL(38, 0))"
+
+    def slices(self, source: Relation | str, query: SliceQuery) -> list[Slice]:
+        assert isinstance(source, Relation)
+        with self.engine.current_view():
+            found = columns_of(self.engine, source) if query.columns else ()
+            stored = {c.name: c.type for c in found if self.engine.shown(c.name) in query.columns}
+            return super().slices(source, query._replace(columns=stored))
+
     def read(self, relation: Relation, *, subscription: str | None = None) -> str:
         engine = self.engine
         with engine.current_view():
@@ -26,7 +45,7 @@ class AdapterSignals(Signals):
             shape = fingerprint([column[:2] for column in columns])
             if modified:
                 return f"{shape}@{modified}"
-            total = f"SUM(CAST({row_hash(engine, columns)} AS DECIMAL(38, 0)))"
+            total = f"SUM({self.row_checksum({column.name: column.type for column in columns})})"
             [row] = engine.query(f"SELECT COUNT(*) AS n, {total} AS total FROM {engine.render(relation)}")
         return f"{shape}={row['n']},{int(row['total'] or 0)}"
 

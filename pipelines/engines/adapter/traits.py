@@ -30,6 +30,7 @@ class Traits:
     as_text: Mapping[str, str] = field(default_factory=dict)  # where a cast to text fails or loses something
     as_nanoseconds: Mapping[str, str] = field(default_factory=dict)  # since 1970, where the driver would err
     row_hash: str = ""  # a function of all of a row's columns that gives a 64-bit integer
+    unix_time: str = ""  # as in `Signals.unix_time`; without it, inputs are not followed window by window
     clone: tuple[str, ...] = ("CREATE TABLE {copy} AS SELECT * FROM {source}",)
 
 
@@ -40,6 +41,7 @@ _POSTGRES = Traits(
     like_postgres=True,
     sql_writes=_ALL_WRITES,
     families={"real": "float32"},
+    unix_time="EXTRACT(EPOCH FROM {})",
 )
 _SPARK = Traits(
     "spark",
@@ -54,6 +56,8 @@ _SPARK = Traits(
     as_text={"nested": "TO_JSON({})", "binary": "HEX({})"},
     as_nanoseconds={"instant": "CAST(UNIX_MICROS({}) AS DECIMAL(30, 0)) * 1000"},
     row_hash="XXHASH64({})",  # many times quicker than hashing text
+    unix_time="CASE WHEN TYPEOF({0}) = 'timestamp' THEN UNIX_SECONDS(CAST({0} AS TIMESTAMP)) "
+    "ELSE UNIX_DATE(CAST({0} AS DATE)) * 86400L + HOUR({0}) * 3600 + MINUTE({0}) * 60 END",
     # LIKE keeps the file format and the partitions, which decide what an incremental does.
     clone=("CREATE TABLE {copy} LIKE {source}", "INSERT INTO {copy} SELECT * FROM {source}"),
 )
@@ -102,6 +106,7 @@ _KNOWN = {
         as_text={"json": "TO_JSON({})", "nested": "TO_JSON(CAST({} AS VARIANT))"},
         as_nanoseconds=dict.fromkeys(("timestamp", "instant"), "DATE_PART(EPOCH_NANOSECOND, {})"),
         row_hash="HASH({})",  # its casts to text round times and doubles
+        unix_time="DATE_PART(EPOCH_SECOND, {})",
         clone=("CREATE TRANSIENT TABLE {copy} CLONE {source}",),
     ),
     "trino": _TRINO,

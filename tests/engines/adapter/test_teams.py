@@ -3,7 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import dagster as dg
 import pytest
@@ -12,6 +12,7 @@ from pipelines.core import turns
 from pipelines.core.errors import EngineError, UnreachableError
 from pipelines.core.footprint import Footprint
 from pipelines.core.graph import Relation
+from pipelines.core.windows import SliceQuery, Window
 from pipelines.resources import AdapterResource
 from pipelines.sensors.watch import StreamWatch
 from pipelines.tools.transfer.bulk import BATCH_BYTES
@@ -63,6 +64,26 @@ def test_production_follows_its_stream_and_a_branch_cannot_touch_it(
     assert command(project, "clean", "--yes").exit_code == 0
     assert engine.schemas() == before
     engine.drop_schema("pipelines_state")
+
+
+@pytest.mark.parametrize("engine_type", ["dbt-postgres", "snowflake", SPARK])
+def test_a_late_row_changes_the_signal_of_its_own_window(open_database, engine_type):
+    db, days = open_database(engine_type), [datetime(2024, 1, day, 23, 30, tzinfo=UTC) for day in (1, 2)]
+    naive = [day.replace(tzinfo=None) for day in days]
+    table = db.put("events", {"id": [1, 2], "zoned": days, "naive": naive})
+    columns, window = db.engine.columns(table), Window(days[0] - timedelta(1), days[1] + timedelta(1))
+
+    def slices(column):
+        query = SliceQuery(column, 3600, columns, window.condition(column))
+        return sorted(db.engine.signals.slices(table, query))
+
+    before = slices("zoned")
+    assert [piece.start for piece in before] == [day.timestamp() - 1800 for day in days]
+    db.engine.execute(
+        f"INSERT INTO {db.schema}.events SELECT 3, zoned, naive FROM {db.schema}.events WHERE id = 1"
+    )
+    late, same = slices("naive")
+    assert (late.start, late.rows, same) == (before[0].start, 2, before[1])
 
 
 def test_a_quiet_stream_lets_a_billed_warehouse_sleep(project, open_database, monkeypatch):

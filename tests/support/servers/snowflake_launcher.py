@@ -13,9 +13,15 @@ from snowflake.connector.errors import ProgrammingError
 stock_execute = FakeSnowflakeCursor.execute
 
 
+def from_the_source(values):
+    return re.sub(r'"\w+"', r"DBT_INTERNAL_SOURCE.\g<0>", values[0])
+
+
 def execute(self, command, *arguments, **options):
-    """DuckDB has no temporary table in a schema, so dbt's are made as plain ones. dbt drops them itself."""
+    # DuckDB has no temporary table in a schema, so dbt's are made as plain ones. dbt drops them itself.
     command = re.sub(r"(?i)(create\s+or\s+replace)\s+temporary\b", r"\1", command)
+    if "DBT_INTERNAL_SOURCE" in command:  # fakesnow's MERGE cannot tell whose columns a bare VALUES names
+        command = re.sub(r'\bvalues\s*\("[^)]*\)', from_the_source, command)
     try:
         return stock_execute(self, command, *arguments, **options)
     except Exception as error:
