@@ -179,6 +179,7 @@ class AssetBuild:
             or not self._observed.hints.keys().isdisjoint([node.key, *node.deps]),
             is_quick=self._observed.is_quick,
             changed_rows=outcomes.changed_rows.get(node),
+            changed_ranges=outcomes.changed_ranges.get(node),
             # Checks might fail on a part of a change, or not have seen it.
             may_follow_cursor=is_estimated and not (source_checks or checks.checks),
         )

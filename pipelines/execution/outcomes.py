@@ -9,6 +9,7 @@ from pipelines.core.builder import Builder, Built, ChangedRows, RunContext
 from pipelines.core.engine import Claim
 from pipelines.core.errors import Cancelled, EngineError
 from pipelines.core.graph import Check, CheckKind, Node, Refresh, Relation, Step
+from pipelines.core.hints import Ranges
 from pipelines.core.implicit import Input, InputKind, input_named
 from pipelines.core.observation import Observation
 from pipelines.core.records import PROJECT_HOOKS, Record
@@ -37,9 +38,9 @@ class Outcomes:
         self.report = report
         self.observer = Observer(run.workspace, run.names)
         self.checked_signals = CheckedSignals(run, observed)
-        self.changed_rows: dict[
-            Node, ChangedRows
-        ] = {}  # for each transfer, what this run wrote to its source
+        # For each transfer, what this run wrote to its source.
+        self.changed_rows: dict[Node, ChangedRows] = {}
+        self.changed_ranges: dict[Node, Ranges] = {}
         self.recorder = Recorder(
             StepRecords(run.workspace, run.names, claims) if run.writable else None, observed
         )

@@ -18,6 +18,7 @@ from pipelines.core.records import MODEL_HOOKS
 from pipelines.core.report import CheckResult
 from pipelines.core.window_plan import WindowRecord, WindowState
 from pipelines.core.windows import Batch
+from pipelines.execution.changed_windows import ChangedWindows
 from pipelines.execution.outcomes import Outcomes
 from pipelines.execution.publish_checks import PublishChecks, Rejected
 from pipelines.execution.source_readings import StepReading
@@ -60,6 +61,7 @@ class WindowedBuild:
         if windows.asked and (done := len(windows.asked) - len(numbers)):
             self._run.log(f"{node.key}: going on with a backfill that had built {done:,} windows.")
         self._is_only_one_due = len(numbers) == 1 and len(self._survey.due()) <= 1
+        changed = ChangedWindows(self._run, self._observed, node)
         self._recorder.begin(has_work=bool(numbers))
         self._outcomes.listener.windows_planned(node, len(numbers))
         order = WindowOrder(self._windowing, self._survey, numbers, is_backfill=bool(windows.backfill))
@@ -75,6 +77,7 @@ class WindowedBuild:
                 self._create_if_missing()
         self._recorder.end(is_adoption=reason.cause is Cause.UNVERIFIED)
         if self._recorder.has_built and not order.problems:
+            self._outcomes.changed_ranges |= changed.by_transfer(() if windows.refreshes else numbers)
             self._report_build(len(numbers), time.monotonic() - started)
         elif self._writer.last:
             self._outcomes.listener.windows_built(node, self._writer.last)
