@@ -163,6 +163,10 @@ class Builder(ABC):
     def finish(self, node: Node, detail: Mapping[str, Any], *, with_hooks: bool) -> None:  # noqa: B027
         """Completes a build whose write has landed, perhaps in an earlier run, without writing again."""
 
+    def complete_write(self, node: Node) -> bool:
+        """Finishes a window's write that was cut off part way. Returns whether there was one."""
+        return False
+
     def update_comments(self, node: Node) -> None:
         """Stores the descriptions of a node that has a `comments_hash`, and leaves its rows alone."""
         raise NotImplementedError

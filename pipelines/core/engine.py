@@ -13,7 +13,7 @@ from pipelines.core.graph import Relation
 from pipelines.core.hints import Hint, Sums
 from pipelines.core.record_table import RecordTable
 from pipelines.core.settings import Capabilities, EngineSettings
-from pipelines.core.windows import Slice, SliceQuery
+from pipelines.core.windows import Listed, Slice, SliceQuery
 
 if TYPE_CHECKING:
     from pipelines.sql.inspector import Inspector
@@ -144,6 +144,14 @@ class Signals(ABC):
     def columns_of(self, source: Relation | str) -> dict[str, str]:
         """Of a table, or of a query of files."""
         return self.engine.columns(source) if isinstance(source, Relation) else {}
+
+    def can_slice(self, source: Relation | str, time: str, columns: Mapping[str, str]) -> bool:
+        """False if the engine would refuse to scan it. It is then taken to have no time column."""
+        return True
+
+    def listed_slices(self, relation: Relation, query: SliceQuery) -> Listed | None:
+        """All of a table's slices, of any length, if the engine can give them without a scan."""
+        return None
 
     def slices(self, source: Relation | str, query: SliceQuery) -> list[Slice]:
         """A signal for each stretch of time in which a table, or a query of files, has rows."""

@@ -41,6 +41,7 @@ class WindowRecord(NamedTuple):
     expired: bool = False  # it was adopted with rows that its inputs no longer had
     failed: str = ""  # a hash of what the last attempt ran on, if that failed
     failed_at: float = 0
+    stamps: Mapping[str, int] = {}  # for an input whose `seen` took a scan: a hash of its metadata then
 
     def encode(self) -> str:
         return json.dumps(

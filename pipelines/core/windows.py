@@ -30,10 +30,25 @@ class Window(NamedTuple):
     start: datetime
     end: datetime
 
-    def condition(self, column: str, *, casts: bool = False) -> str:
+    def condition(self, column: str) -> str:
         """SQL for a row's being in it. A column with no time zone is compared as local time."""
-        value = f"CAST({column} AS TIMESTAMP)" if casts and not self.start.utcoffset() else column
-        return f"{value} >= '{self.start}' AND {value} < '{self.end}'"
+        return f"{column} >= '{self.start}' AND {column} < '{self.end}'"
+
+    def bigquery_condition(self, column: str, kind: str = "") -> str:
+        """BigQuery's literals must suit the column's type. It prunes partitions only if `kind` gives that."""
+        start, end = (moment.replace(tzinfo=None) for moment in self)
+        if kind.upper() == "DATE":  # a date is in the window that has its midnight
+            first, last = ((moment + timedelta(hours=23)).date() for moment in (start, end))
+            return f"{column} >= '{first}' AND {column} < '{last}'"
+        if kind.upper() == "DATETIME":
+            return Window(start, end).condition(column)
+        if kind.upper() == "TIMESTAMP":
+            return self.condition(column)
+        as_instant = self.condition(f"CAST({column} AS TIMESTAMP)")
+        if not (self.start.utcoffset() or self.end.utcoffset()):
+            return as_instant
+        as_local = Window(start, end).condition(f"CAST({column} AS DATETIME)")
+        return f"IF(ENDS_WITH(CAST({column} AS STRING), '+00'), {as_instant}, {as_local})"
 
 
 class Batch(NamedTuple):
@@ -52,6 +67,13 @@ class Slice(NamedTuple):
     seconds: float
     rows: int
     checksum: int
+
+
+class Listed(NamedTuple):
+    """Slices from a table's metadata. A checksum differs after any write, even of the same rows."""
+
+    slices: Sequence[Slice]
+    is_filtered: bool  # they count the rows of the table under a view, which leaves some out
 
 
 class SliceQuery(NamedTuple):

@@ -63,6 +63,9 @@ class WindowedBuild:
         self._is_only_one_due = len(numbers) == 1 and len(self._survey.due()) <= 1
         changed = ChangedWindows(self._run, self._observed, node)
         self._recorder.begin(has_work=bool(numbers))
+        # A window that lost its rows to a crash is not due if its input has expired since.
+        if any(record.unsure for record in self._survey.records.values()):
+            self._recorder.has_completed = self._builder.complete_write(node)
         self._outcomes.listener.windows_planned(node, len(numbers))
         order = WindowOrder(self._windowing, self._survey, numbers, is_backfill=bool(windows.backfill))
         with self._checks:
@@ -103,9 +106,11 @@ class WindowedBuild:
 
     def _build_window(self, number: int, is_first: bool, is_last: bool) -> bool:
         """Returns whether it was written."""
-        replaces = bool(self._windows.backfill) or not self._windowing.is_microbatch
-        batch = Batch([self._windowing.window(number)], is_first, is_last, replaces)
         before = self._survey.records.get(number) or WindowRecord(self._windows.state.series)
+        # A sync finishes a window that a killed backfill had begun.
+        is_backfill = self._windows.backfill or (before.unsure and self._windows.state.backfill)
+        replaces = bool(is_backfill) or not self._windowing.is_microbatch
+        batch = Batch([self._windowing.window(number)], is_first, is_last, replaces)
         if before.code and not self._recorder.is_atomic:
             self._store(number, before._replace(unsure=True))
         try:

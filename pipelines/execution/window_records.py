@@ -9,6 +9,7 @@ from pipelines.core.graph import Node
 from pipelines.core.implicit import InputKind, input_named, repeated_version
 from pipelines.core.records import MODEL_HOOKS, PROJECT_HOOKS, Record
 from pipelines.core.window_plan import Flag, Seen, WindowRecord, WindowState
+from pipelines.execution.landing import note_before_build
 from pipelines.execution.outcomes import Outcomes
 from pipelines.execution.source_readings import StepReading
 from pipelines.state.implicit import StepInputs
@@ -37,7 +38,10 @@ class WindowRecorder:
         self.is_atomic = builder.is_atomic(node)
         self.before = before = observed.record(node)
         self.inputs = StepInputs(run.workspace, run.names, observed, node)
+        # This also waits for the jobs of a dead run, which could otherwise write a window as we do.
+        self._note = {} if self.is_atomic else note_before_build(outcomes.observer, observed, node)
         self.has_built = False
+        self.has_completed = False  # it has finished a write that an earlier run began
         # While this is false, the run has only added windows that have no rows yet. Those must not make an
         # append below the model run again.
         self._is_new_data = bool(windows.refreshes or windows.backfill) or not (
@@ -52,7 +56,8 @@ class WindowRecorder:
             return
         mark = replace(self.before, windows=self._unfinished().stored)
         if has_work and not self.is_atomic:
-            mark = replace(mark, building=True, creating=windows.refreshes and self._node.in_batches)
+            creating = windows.refreshes and self._node.in_batches
+            mark = replace(mark, building=True, creating=creating, write=self._note)
         recorder.write({self._node: mark}, windows.parts(windows.unstored))
         recorder.put(self._node, mark, is_stored=True)
 
@@ -68,9 +73,10 @@ class WindowRecorder:
         """The records of windows that are built from these inputs."""
         state, survey = self._windows.state, self._survey
         backfill = state.backfill[0] if state.backfill else ""  # a sync may finish what a backfill began
+        built = WindowRecord(state.series, survey.code, others=survey.others, backfill=backfill)
         return {
-            number: WindowRecord(state.series, survey.code, inputs, survey.others, backfill, number in unsure)
-            for number, inputs in seen.items()
+            n: built._replace(seen=inputs, unsure=n in unsure, stamps=self._windows.stamps.get(n, {}))
+            for n, inputs in seen.items()
         }
 
     def commit(self, built: Built, records: Mapping[int, WindowRecord], *, is_last: bool) -> Record:
@@ -90,6 +96,7 @@ class WindowRecorder:
             detail=built.detail,
             hooks=[MODEL_HOOKS] * built.hooks_follow + [PROJECT_HOOKS] * self._has_closing_hooks,
             building=not (is_last or self.is_atomic),
+            write={} if is_last else self._note,
         )
         others = self._outcomes.invalidated_records(built)
         self._outcomes.recorder.write({self._node: record, **others}, self._windows.parts(records))
@@ -110,7 +117,7 @@ class WindowRecorder:
         if is_adoption:  # the windows that it has no rows for wait until it next runs
             state = replace(state, due=False)
         # An unfinished write may have left rows that the model's readers have not seen.
-        is_unfinished = before.building or (so_far.building and not self.is_atomic)
+        is_unfinished = before.building or self.has_completed or (so_far.building and not self.is_atomic)
         version = so_far.version if self.has_built or not is_unfinished else ""
         record = replace(
             self._record(version or _new_version(), state),

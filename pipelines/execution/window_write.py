@@ -118,6 +118,7 @@ class _Write:
             job_key=fingerprint(node.key, uuid.uuid4().hex),  # writing a window twice does no harm
             commit=self._commit,
             check=self._check,
+            before_append=self._before_append,
             before_statement=self._before_statement,
             before_merging=lambda staging: self._take_turn(),
             has_checks=bool(self._numbers and writer.checks.checks),
@@ -135,11 +136,19 @@ class _Write:
         if tokens and tokens[0].word not in _ONLY_READ:
             self._take_turn()
 
+    def _look_again(self) -> None:
+        self._take_turn()
+        if len(self._numbers) == 1 and self._writer.has_moved(self._numbers[0]):
+            self._moved = self._numbers
+
+    def _before_append(self) -> None:
+        self._look_again()
+        stop_if_cancelled()
+        self._writer.claim.verify()
+
     def _check(self, staged: Relation | None) -> None:
         writer, numbers = self._writer, self._numbers
-        self._take_turn()
-        if len(numbers) == 1 and writer.has_moved(numbers[0]):
-            self._moved = numbers
+        self._look_again()
         if self._batch.is_last:
             writer.outcomes.checked_signals.before_publishing(writer.node, writer.checks.checks, staged)
         if numbers:

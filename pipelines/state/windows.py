@@ -13,7 +13,7 @@ from pipelines.core.implicit import CLOCK, InputKind, data_version
 from pipelines.core.observation import Cause, Observation
 from pipelines.core.window_plan import Survey, WindowRecord, WindowState, flag_ranges
 from pipelines.state.records import Parts
-from pipelines.state.window_inputs import TIME, WindowInputs, sums_by_window, time_column
+from pipelines.state.window_inputs import TIME, TimedTable, WindowInputs, time_column
 
 
 def new_id() -> str:
@@ -52,14 +52,17 @@ class ModelWindows:
         whole = {
             key: data_version(observed.version(key)) for key in node.deps if key not in self.inputs.columns
         }
+        records = self._read(numbers) if is_known else {}
+        self.inputs.remember(records)
         seen = self.inputs.look(numbers, undated=not self.is_quick)
+        self.stamps = self.inputs.stamps()
         undated = {key: rows for key, (rows, _) in seen.get(None, {}).items()}
         self.survey = Survey(
             numbers,
             recent,
             node.code_hash,
             fingerprint(whole, implicit) if whole or implicit else "",
-            self._read(numbers) if is_known else {},
+            records,
             {number: found for number, found in seen.items() if number is not None},
             set(recent) if changed or state.unsure else set(),
         )
@@ -75,6 +78,7 @@ class ModelWindows:
             self._adopt()
         elif is_known and state.columns != self.inputs.columns:
             self._follow_columns(state.columns)
+        self._renew_stamps()
         self.asked: range | None = None  # a backfill's windows
         self.backfill = ""  # its id
         if run.span and node.key in run.selected:
@@ -108,6 +112,15 @@ class ModelWindows:
             survey.forced.update(survey.recent or survey.numbers[-1:])
         return [] if cause is Cause.UNVERIFIED else survey.due()
 
+    def _renew_stamps(self) -> None:
+        """A partition that was written again with the same rows need not be scanned at the next look."""
+        records = self.survey.records
+        for number in records.keys() & self.stamps.keys():
+            record, now = records[number], self.survey.seen.get(number, {})
+            same = {k: stamp for k, stamp in self.stamps[number].items() if record.seen.get(k) == now.get(k)}
+            if not same.items() <= record.stamps.items():
+                records[number] = self.unstored[number] = record._replace(stamps={**record.stamps, **same})
+
     def parts(self, records: Mapping[int, WindowRecord]) -> Parts:
         """As they are stored."""
         return {
@@ -138,7 +151,7 @@ class ModelWindows:
         time = time_column(self._engine, self.windowing.column, self._engine.columns(table))
         filled: Mapping[int | None, object] = dict.fromkeys(survey.numbers)
         if time and survey.numbers and self._engine.signals.has_slices:
-            filled = sums_by_window(self._engine, self.windowing, table, time, {}, survey.numbers)
+            filled = TimedTable(self._engine, self.windowing, time).sums(table, {}, survey.numbers)
         # If the table starts before an input does, that input's oldest window may be partly gone too.
         first = min((number for number in filled if number is not None), default=survey.numbers.stop)
         starts = [
@@ -172,7 +185,7 @@ class ModelWindows:
                 if as_before is None or as_before.get(number) == record.seen.get(key):
                     present = {key: sums} if (sums := survey.seen.get(number, {}).get(key)) else {}
                     seen = {name: sums for name, sums in record.seen.items() if name != key} | present
-                    survey.records[number] = self.unstored[number] = record._replace(seen=seen)
+                    survey.records[number] = self.unstored[number] = record._replace(seen=seen, stamps={})
 
     def settled(self, survey: Survey | None = None) -> WindowState:
         """The state to record if no more windows are built than `survey` has."""

@@ -23,8 +23,6 @@ class Gap(NamedTuple):
 GAPS = [
     Gap("bigquery", "dbt", "materialized_view", "stand-in",
         "the emulator gives no refresh interval, which dbt reads at the second build"),
-    Gap("bigquery", "dbt", "microbatch", "stand-in",
-        "the emulator rejects dbt's script for a later batch with 'Undeclared variable'"),
     Gap("risingwave", "sqlx", "*", "product", "SQLX is not translated for this engine", runs=False),
     Gap("rockset", "dbt", "materialized_view", "engine", "it has no materialized views"),
     Gap("rockset", "dbt", "microbatch", "engine", "it cannot delete a batch's old rows", runs=False),

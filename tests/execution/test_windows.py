@@ -1,5 +1,6 @@
 """Which windows are built, on DuckDB and PostgreSQL."""
 
+import threading
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -9,8 +10,9 @@ from pipelines.core.errors import Cancelled, UsageError
 from pipelines.core.report import Listener
 from pipelines.core.requests import backfill_request, build_request
 from pipelines.execution.executor import Execution
+from pipelines.tools.dataform.translated import TranslatedBackend
 from tests.support import servers
-from tests.support.windows import DAYS, EVENTS, IN_WINDOW, NOT_NULL, SOURCES, Windows, config, day, sqlx
+from tests.support.windows import DAYS, EVENTS, IN_WINDOW, NOT_NULL, SOURCES, Windows, config, day, each, sqlx
 
 EVERY = [day(ago) for ago in range(DAYS, -1, -1)]
 OPT_IN = {"meta": {"pipelines_window": "day"}}
@@ -30,10 +32,6 @@ def team(project, engine):
 @pytest.fixture
 def local(project):
     return Windows(project, {"type": "duckdb", "path": "db.duckdb"})
-
-
-def each(labels, *models):
-    return dict.fromkeys(models, labels)
 
 
 def test_a_change_rebuilds_only_its_own_window_and_history_is_kept(team):
@@ -151,6 +149,22 @@ def test_hooks_run_once_and_windows_run_side_by_side(project, postgres):
     assert team.ids("daily") == list(range(DAYS + 1))
     assert team.sql("select count(distinct pid) > 1 from mart.daily") == [(True,)]
     assert team.sql("select count(distinct pid) from mart.serial") == [(1,)]
+
+
+def test_sqlx_windows_run_side_by_side(project, postgres, monkeypatch):
+    team = Windows(project, {**postgres, "threads": 2}).with_sqlx(
+        daily=sqlx("SELECT * FROM ${ref('events')}")
+    )
+    add_rows, meeting = TranslatedBackend._add_rows, threading.Barrier(2, timeout=30)
+
+    def meet(backend, build, *more):
+        if day(5) in build.window[1] or day(4) in build.window[1]:
+            meeting.wait()
+        return add_rows(backend, build, *more)
+
+    monkeypatch.setattr(TranslatedBackend, "_add_rows", meet)
+    team.add(*((ago, ago) for ago in range(DAYS + 1)))
+    assert (team.sync(), team.ids("daily")) == ({"daily": EVERY}, list(range(DAYS + 1)))
 
 
 def test_a_new_window_is_built_when_it_begins_and_runs_no_append_again(local, monkeypatch):

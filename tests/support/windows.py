@@ -31,6 +31,10 @@ def day(ago):
     return str(datetime.now(UTC).date() - timedelta(ago))
 
 
+def each(labels, *models):
+    return dict.fromkeys(models, labels)
+
+
 def config(**settings):
     settings = {"materialized": "incremental", "event_time": "happened", "begin": day(DAYS), **settings}
     return f"{{{{ config({', '.join(f'{name}={value!r}' for name, value in settings.items())}) }}}}\n"

@@ -32,19 +32,20 @@ class Builds:
         self._api = api
         self._catalog = catalog
         self._jobs = jobs
-        self._tokens: dict[Relation, str] = {}
+        self._prefixes: dict[Relation, Iterator[str]] = {}
         self._thread = threading.local()
         # The text of each earlier write that `settle` found to have passed.
         self.finished_sql: dict[Relation, str] = {}
 
     def new_token(self, relation: Relation) -> str:
-        """For the next build of `relation`. It includes the project whose jobs these will be."""
-        self._tokens[relation] = token = uuid.uuid4().hex
+        """For the next build of `relation`, with all its windows. It names the project that has the jobs."""
+        token = uuid.uuid4().hex
+        self._prefixes[relation] = _prefixes(token)
         return f"{token}@{self._api.client.project}"
 
     @contextmanager
     def building(self, relation: Relation) -> Iterator[None]:
-        self._thread.prefixes = _prefixes(self._tokens.pop(relation, uuid.uuid4().hex))
+        self._thread.prefixes = self._prefixes.get(relation) or _prefixes(uuid.uuid4().hex)
         self.finished_sql.pop(relation, None)
         try:
             yield
@@ -111,4 +112,4 @@ class Builds:
 
 
 def _prefixes(token: str) -> Iterator[str]:
-    return (f"pipelines_{token}_{number}" for number in itertools.count())
+    return map(f"pipelines_{token}_{{}}".format, itertools.count())  # threads cannot share a generator

@@ -60,14 +60,12 @@ class ChangedPartitions:
     def since(self, bookmark: str, signal: str) -> ChangedRanges | None:
         """`signal` is the table's, from before this object was made."""
         before = dict(entry.partition(":")[::2] for entry in bookmark.split())
-        listing, age = self._listed()
-        if age is not None and age < _SECONDS_IF_CHANGED:
-            pause(min(_SECONDS_IF_CHANGED - age, _SECONDS_IF_CHANGED))
-            listing, age = self._listed()
+        listing, age = self.settled_listing()
         now = self._hashes(listing)
         if _TABLE in (changed := _differing(before, now)):
             return None
-        changed |= self._miscounted(listing, changed)
+        listed = {partition: stored.rows for partition, stored in listing.items()}
+        changed |= _differing(self.counted(listing, changed), listed)
         if not changed and age is not None and age < _SECONDS_IF_UNCHANGED:
             return None
         if len((ranges := self._partitions.ranges(changed)).bounds) > MOST_PARTITIONS:
@@ -75,6 +73,14 @@ class ChangedPartitions:
         outside = sum(stored.rows for partition, stored in listing.items() if partition not in changed)
         is_rest_unchanged = partial(self._is_rest_unchanged, signal, now, changed)
         return ChangedRanges(ranges, _encoded(now), signal, outside, is_rest_unchanged)
+
+    def settled_listing(self) -> tuple[Listing, float | None]:
+        """Like `_listed`, but waits a little if the listing may lag behind the table."""
+        listing, age = self._listed()
+        if age is None or age >= _SECONDS_IF_CHANGED:
+            return listing, age
+        pause(min(_SECONDS_IF_CHANGED - age, _SECONDS_IF_CHANGED))
+        return self._listed()
 
     def _listed(self) -> tuple[Listing, float | None]:
         """With the seconds since the table's last change, unless the listing surely shows that."""
@@ -93,13 +99,15 @@ class ChangedPartitions:
         hashes = {_TABLE: fingerprint(str(table.created), table_facts.layout(table), columns)}
         return hashes | {partition: fingerprint(str(stored))[:10] for partition, stored in listing.items()}
 
-    def _miscounted(self, listing: Listing, changed: set[str]) -> set[str]:
-        """The partitions whose rows are not as many as listed. Counting a whole table's rows is free."""
-        partitions, table = self._partitions, self._engine.render(self._relation)
+    def counted(self, listing: Listing, changed: set[str]) -> dict[str, int]:
+        """Each partition's rows, with those that are not listed. Counting a whole table's rows is free."""
+        partitions, table = self._partitions, f"{self._engine.render(self._relation)} AS t"
+        if self._table.require_partition_filter:
+            table = f"(SELECT * FROM {table} WHERE {table_facts.partition_filter(self._table)}) AS t"
         # Streamed rows are mostly in the newest partitions. If not, the column is read in all of them.
         is_streamed = bool(self._table.streaming_buffer)
         likely = changed | (partitions.newest(listing) if is_streamed else set())
-        counted = f"SELECT {partitions.id_sql} AS id, COUNT(*) AS n FROM {table} AS t"
+        counted = f"SELECT {partitions.id_sql} AS id, COUNT(*) AS n FROM {table}"
         counts = {}
         if len(partitions.ranges(likely).bounds) <= MOST_PARTITIONS:
             counts = self._counts(
@@ -110,7 +118,7 @@ class ChangedPartitions:
         counts = {each: stored.rows for each, stored in listing.items() if each not in likely} | counts
         if sum(counts.values()) != total:
             counts = self._counts(f"{counted} GROUP BY 1")
-        return _differing(counts, {partition: stored.rows for partition, stored in listing.items()})
+        return counts
 
     def _counts(self, sql: str) -> dict[str, int]:
         return {row["id"]: row["n"] for row in self._engine.query(sql)}

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 from google.api_core.exceptions import Forbidden
@@ -11,6 +11,7 @@ from pipelines.core.builder import Attempt, Built
 from pipelines.core.engine import Row, Stats
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Relation
+from pipelines.engines.bigquery import table_facts
 from pipelines.engines.bigquery.engine import BigQueryEngine
 from pipelines.engines.bigquery.jobs import total_cost
 from pipelines.engines.bigquery.table_facts import CLUSTERING, PARTITIONING
@@ -20,7 +21,8 @@ from pipelines.sql.effects import Write, target_of, without_writes, writes
 from pipelines.sql.scripts import script_of, statements
 from pipelines.tools.dataform.actions import Action
 from pipelines.tools.dataform.backend import Backend
-from pipelines.tools.dataform.tables import SchemaChange, TableBuild, quoted, schema_change, upsert
+from pipelines.tools.dataform.tables import SchemaChange, TableBuild, merge, quoted, schema_change, upsert
+from pipelines.tools.dataform.windows import with_literal_bounds
 
 _KINDS = {"incremental": "table", "assertion": "view"}
 _LAYOUT_KEYS = {PARTITIONING: "partitionBy", CLUSTERING: "clusterBy"}
@@ -40,20 +42,27 @@ class BigQueryBackend(Backend[BigQueryEngine]):
     def write(self, build: TableBuild, attempt: Attempt) -> Built:
         own_policies = bool(ROW_POLICY.search(build.before + build.after))
         target = Target(self._engine, build.relation, own_policies=own_policies)
-        checks = attempt.has_checks and _can_be_split(build) and not _changes_own_data(build)
+        is_held = _can_be_split(build) and not _changes_own_data(build)
+        checks = attempt.has_checks and is_held
         has_rows = build.stored_as == "table"
-        stages = has_rows and target.can_be_staged and build.action.bigquery.get("tableFormat") != "ICEBERG"
+        stages = target.can_be_staged or bool(build.window and checks and not target.old)
+        stages = stages and has_rows and build.action.bigquery.get("tableFormat") != "ICEBERG"
         declared = [part for part, key in _LAYOUT_KEYS.items() if build.action.bigquery.get(key)]
         kept = target.outside_layout(declared, attempt)
         with self._engine.builds.building(build.relation):
-            if stages and build.incremental and checks:
-                built = self._add_checked_rows(build, attempt, target)
+            if build.window and (writes(build.before) or not is_held):
+                attempt.before_append()  # its operations must not overlap another window's
+            if build.incremental and (is_held if build.window else stages and checks):
+                built = self._add_staged_rows(build, attempt, target, checks=stages and checks)
             elif stages and not build.incremental and (checks or self._would_lose_settings(build, target)):
                 built = self._replace_by_staging(
                     build, attempt if checks or not attempt.has_checks else None, target, kept
                 )
             else:
                 built = self._write_directly(build, attempt, target)
+            if build.window and built.hooks_follow:  # they may use the window, which is safe to write again
+                self._run_post_operations(build)
+                built = replace(built, hooks_follow=False)
         apply_metadata(self._engine, build.action, build.relation)
         if build.incremental:
             return replace(
@@ -65,8 +74,11 @@ class BigQueryBackend(Backend[BigQueryEngine]):
         after = self._resolved(build.after)
         # An append whose run died may have gone on to its post-operations, in the same script.
         if after and after not in self._engine.builds.finished_sql.pop(build.relation, ""):
-            self._engine.execute(script_of(self._resolved(without_writes(build.before)), after))
+            self._run_post_operations(build)
         apply_metadata(self._engine, build.action, build.relation)
+
+    def _run_post_operations(self, build: TableBuild) -> None:
+        self._engine.execute(self._resolved(script_of(without_writes(build.before), build.after)))
 
     def _would_lose_settings(self, build: TableBuild, target: Target) -> bool:
         return target.is_protected or (not self._fits(build) and _can_be_split(build))
@@ -86,7 +98,7 @@ class BigQueryBackend(Backend[BigQueryEngine]):
         source = f"(\n{self._resolved(build.query)})"
         change = self._schema_change(build) if build.incremental else SchemaChange({}, [], [])
         if build.incremental:
-            main = self._add_rows(build, build.relation, source, change.written)
+            main = self._add_rows(build, target, build.relation, source, change.written)
         else:
             main = [] if self._keeps_itself_fresh(build, attempt) else self._replace(build, attempt)
         # After a crash, an append is found by its serial id. Any other write joins the dead run's job.
@@ -95,9 +107,8 @@ class BigQueryBackend(Backend[BigQueryEngine]):
         after = "" if hooks_follow else self._resolved(build.after)
         script = script_of(self._resolved(build.before), *main, after)
         with self._new_columns(build.relation, change), self._engine.builds.writing(goes_on=bool(after)):
-            stats = (
-                self._engine.execute(script, job_key=None if appends else attempt.job_key) if script else {}
-            )
+            job_key = None if appends or build.window else attempt.job_key
+            stats = self._engine.execute(script, job_key=job_key) if script else {}
         if not build.incremental:
             target.restore_descriptions()
         detail: dict[str, object] = {"whole": True} if hooks_follow and not build.incremental else {}
@@ -117,14 +128,15 @@ class BigQueryBackend(Backend[BigQueryEngine]):
             target.publish(stage, kept)
         return Built(metadata=stats, detail={"whole": True}, hooks_follow=bool(build.after))
 
-    def _add_checked_rows(self, build: TableBuild, attempt: Attempt, target: Target) -> Built:
-        """The query runs once. Its rows go into a clone, which is checked, and then into the table."""
+    def _add_staged_rows(self, build: TableBuild, attempt: Attempt, target: Target, *, checks: bool) -> Built:
+        """The query runs once. With `checks`, its rows first go into a clone, which is checked."""
         engine = self._engine
-        with (
-            target.staging("rows", self._state_schema) as rows,
-            target.staging("stage", self._state_schema) as clone,
-        ):
+        with ExitStack() as staging:
+            purpose = f"rows_{fingerprint(build.window)}" if build.window else "rows"
+            rows = staging.enter_context(target.staging(purpose, self._state_schema))
             stats = [self._stage(build, rows, "", target)]
+            if build.window:  # windows are written in turn, so a clone has all that came before
+                attempt.before_merging(engine.render(rows))
             old = engine.columns(build.relation)
             change = SchemaChange({}, [], list(old))
             if build.follows_schema:
@@ -132,12 +144,16 @@ class BigQueryBackend(Backend[BigQueryEngine]):
 
             def add_to(table: Relation, surround: AbstractContextManager[None]) -> None:
                 with self._new_columns(table, change), surround:
-                    script = script_of(*self._add_rows(build, table, engine.render(rows), change.written))
-                    stats.append(engine.execute(script))
+                    added = self._add_rows(build, target, table, engine.render(rows), change.written)
+                    stats.append(engine.execute(script_of(*added)))
 
-            target.clone_to(clone)
-            add_to(clone, nullcontext())
-            attempt.check(clone)
+            if checks:
+                clone = staging.enter_context(target.staging("stage", self._state_schema))
+                target.clone_to(clone)
+                add_to(clone, nullcontext())
+                attempt.check(clone)
+            else:
+                attempt.before_append()
             add_to(build.relation, engine.builds.writing())
         return Built(from_scratch=False, metadata=total_cost(stats), hooks_follow=bool(build.after))
 
@@ -230,8 +246,16 @@ class BigQueryBackend(Backend[BigQueryEngine]):
         finally:
             engine.drop(build.stage)
 
-    def _add_rows(self, build: TableBuild, table: Relation, source: str, columns: list[str]) -> list[str]:
+    def _add_rows(
+        self, build: TableBuild, real: Target, table: Relation, source: str, columns: list[str]
+    ) -> list[str]:
+        """`table` is the real one, or its clone."""
         target = self._engine.render(table)
+        if build.window and real.old:
+            old = build.aliases[0]
+            merged = merge(build, target, source, columns, with_literal_bounds(build, build.filters))
+            gone = f"{build.in_window(old)} AND {table_facts.partition_filter(real.old, f'{old}.')}"
+            return [f"{merged}\nWHEN NOT MATCHED BY SOURCE AND {gone} THEN DELETE"]
         if not build.overwrites_partitions:
             return [upsert(build, target, source, columns)]
         partition, listed = build.action.bigquery["partitionBy"], ", ".join(map(quoted, columns))
@@ -293,6 +317,8 @@ def _changes_own_data(build: TableBuild) -> bool:
 def _can_be_split(build: TableBuild) -> bool:
     """Whether what follows the query uses no variable, temporary object or block of the pre-operations."""
     later = {word.upper() for word in re.findall(r"\w+", build.after + build.filters)}
+    if build.window:  # its bounds are constants, so they can be declared again
+        later -= {"WINDOW_START", "WINDOW_END"}
     for statement in statements(build.before):
         words = [token.word for token in statement]
         if words[0] == "DECLARE":

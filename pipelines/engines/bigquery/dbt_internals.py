@@ -4,7 +4,7 @@ import re
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from copy import copy, deepcopy
+from copy import copy
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from dbt.adapters.factory import FACTORY
@@ -75,7 +75,7 @@ def track_jobs(runner: NodeRunner, engine: "BigQueryEngine") -> None:
         return made
 
     def execute(sql: str, *arguments: Any, **options: Any) -> Any:
-        pattern = getattr(_thread, "write", None)
+        pattern, sql = getattr(_thread, "write", None), getattr(_thread, "rewrite", str)(sql)
         with engine.builds.writing() if pattern and pattern.search(sql) else nullcontext():
             try:
                 return own.raw_execute(connections, sql, *arguments, **options)
@@ -106,6 +106,30 @@ def marking_the_write(runner: NodeRunner, unique_id: str) -> Iterator[None]:
         _thread.write = None
 
 
+@contextmanager
+def deleting_unmatched(table: str, condition: str) -> Iterator[None]:
+    """Has dbt's MERGE into a table also delete the old rows that meet a condition."""
+    named = re.escape(table)
+
+    def rewrite(sql: str) -> str:
+        if re.search(
+            rf"\bmerge\s+(into\s+)?{named}\s+(as\s+)?DBT_INTERNAL_DEST\b.*\)[\s;]*\Z", sql, re.I | re.S
+        ):
+            return f"{sql.rstrip().rstrip(';')}\nwhen not matched by source and {condition} then delete"
+        if re.search(rf"\b(merge|insert)\s+(into\s+)?{named}", sql, re.I):
+            raise DbtRuntimeError(
+                "A window's rows cannot be replaced, as the project's own macro writes this model's MERGE. "
+                "End it with dbt's `values (...)`, and call the table DBT_INTERNAL_DEST."
+            )
+        return sql
+
+    _thread.rewrite = rewrite
+    try:
+        yield
+    finally:
+        del _thread.rewrite
+
+
 def compile_model(runner: NodeRunner, unique_id: str, full_refresh: bool) -> str:
     """The model's SQL under its own name, so that `this` and `is_incremental()` refer to the real table."""
     return runner._context.copy().run(runner._compile, runner._copy_of(unique_id, full_refresh))
@@ -117,11 +141,9 @@ def run_at(runner: NodeRunner, unique_id: str, stage: Relation, *, exists: bool,
     if exists:
         runner.adapter.cache.add(relation)
     try:
-        result = runner.run(unique_id, at=stage, **options)
+        return runner.run(unique_id, at=stage, is_reported=False, **options)
     finally:
         runner.adapter.cache.drop(relation)
-    runner._task.node_results.remove(result)
-    return result
 
 
 def count_as_published(runner: NodeRunner, result: RunResult, table: Relation) -> None:
@@ -138,7 +160,7 @@ def count_as_published(runner: NodeRunner, result: RunResult, table: Relation) -
 
     runner._context.copy().run(finish, runner._copy_of(unique_id, False))
     result.node = runner.nodes[unique_id]
-    runner._task.node_results.append(result)
+    runner.report(result)
 
 
 def can_be_replaced(runner: NodeRunner, unique_id: str, table: Any) -> bool:
@@ -180,7 +202,7 @@ def compile_without_jobs(runner: NodeRunner, unique_id: str) -> str | None:
     def refuse(*arguments: Any, **options: Any) -> NoReturn:
         raise DbtRuntimeError("This call could write, or be billed.")
 
-    adapter, node = copy(runner.adapter), deepcopy(runner.nodes[unique_id])
+    adapter, node = copy(runner.adapter), runner._copy_of(unique_id, False)
     vars(adapter).update({name: refuse for name in adapter._available_ if name not in _FREE_METHODS})
     with runner.activate(full_refresh=False, log=None):
         FACTORY.adapters[adapter.type()] = adapter  # until the invocation ends

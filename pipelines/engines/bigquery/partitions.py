@@ -12,6 +12,7 @@ from pipelines.core.errors import EngineError
 from pipelines.core.graph import Relation
 from pipelines.core.hints import Ranges
 from pipelines.engines.bigquery.engine import BigQueryEngine
+from pipelines.engines.bigquery.table_facts import INGESTION_TIME
 from pipelines.engines.bigquery.values import column_type
 from pipelines.tools.transfer.bulk import Touched
 
@@ -48,7 +49,8 @@ class Partitions:
         self._engine = engine
         self._relation = relation
         self.table = table
-        [self._field] = (field for field in table.schema if field.name.lower() == column.lower())
+        fields = [*table.schema, bigquery.SchemaField(INGESTION_TIME, "TIMESTAMP")]
+        [self._field] = (field for field in fields if field.name.lower() == column.lower())
         self._column = engine.quote(self._field.name)
 
     @classmethod
@@ -122,7 +124,7 @@ class Partitions:
         """Those of these partitions, in order. Neighbours share one."""
         by_range = self.table.range_partitioning
         first, end = (by_range.range_.start, by_range.range_.end) if by_range else (_FIRST_DAY, _END_DAY)
-        spans = sorted(self._span(each) for each in ids if each not in (_NULL, _OUT_OF_RANGE))
+        spans = sorted(self.span(each) for each in ids if each not in (_NULL, _OUT_OF_RANGE))
         if _OUT_OF_RANGE in ids:
             spans = [(None, first), *spans, (end, None)]
         bounds: list[tuple[str | None, str | None]] = []
@@ -130,7 +132,7 @@ class Partitions:
             bounds.append((bounds.pop()[0] if bounds and bounds[-1][1] == low else low, high))
         return Ranges(self._field.name, bounds, _NULL in ids)
 
-    def _span(self, partition: str) -> tuple[Any, Any]:
+    def span(self, partition: str) -> tuple[Any, Any]:
         """A partition's first number or time, and the next one's."""
         if by_range := self.table.range_partitioning:
             return int(partition), min(int(partition) + by_range.range_.interval, by_range.range_.end)
@@ -199,6 +201,6 @@ class Partitions:
                 return partition in (_NULL, _OUT_OF_RANGE)
             if not lifetime:
                 return True
-            return now - self._span(partition)[1].replace(tzinfo=UTC) < timedelta(milliseconds=lifetime)
+            return now - self.span(partition)[1].replace(tzinfo=UTC) < timedelta(milliseconds=lifetime)
 
         return {partition: stored for partition, stored in listing.items() if is_readable(partition)}

@@ -1,8 +1,10 @@
-"""Change detection from table metadata alone, so that watching a table costs nothing."""
+"""Change detection from table metadata, so that watching a table costs nothing. Only windows may scan."""
 
 import functools
 import logging
+import re
 import time
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from google.api_core.exceptions import BadRequest, Forbidden
@@ -11,6 +13,9 @@ from google.cloud import bigquery
 from pipelines.core.engine import Signals
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Relation
+from pipelines.core.windows import Listed, Slice, SliceQuery
+from pipelines.engines.bigquery import table_facts
+from pipelines.engines.bigquery.api import describe
 from pipelines.engines.bigquery.catalog import is_system_view, is_wildcard
 
 if TYPE_CHECKING:
@@ -20,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 # Rows in the streaming buffer can be queried at once, but reach the other fields only when it is flushed.
 _CHANGING_FIELDS = ("creationTime", "lastModifiedTime", "numRows", "streamingBuffer")
+_REFUSED_SCAN = re.compile("Access Denied|without a filter over column")
 _MOST_REFERENCED_TABLES = 50  # a dry run's list is cut off at this length
 
 
@@ -35,6 +41,7 @@ class BigQuerySignals(Signals):
     """A view's signal covers the metadata of every table that it reads, at any depth."""
 
     engine: "BigQueryEngine"
+    has_slices = True
 
     def __init__(self, engine: "BigQueryEngine") -> None:
         super().__init__(engine)
@@ -51,6 +58,59 @@ class BigQuerySignals(Signals):
             else:
                 states[relation] = self._state(self._catalog.get(relation), states)
         return fingerprint(sorted((str(name), fingerprint(state)) for name, state in states.items()))
+
+    def unix_time(self, time: str) -> str:
+        return f"UNIX_SECONDS(CAST({time} AS TIMESTAMP))"
+
+    def row_checksum(self, columns: Mapping[str, str]) -> str:
+        names = (name for name in sorted(columns) if name not in table_facts.PSEUDO_COLUMNS)
+        values = ", ".join(f"t.{self.engine.quote(name)} AS c{at}" for at, name in enumerate(names))
+        return f"CAST(FARM_FINGERPRINT(TO_JSON_STRING(STRUCT({values}))) AS NUMERIC)"  # INT64 sums overflow
+
+    def _table(self, source: Relation | str) -> bigquery.Table | None:
+        with self.engine.api.errors():
+            return (
+                self._catalog.get(source)
+                if isinstance(source, Relation) and not is_system_view(source)
+                else None
+            )
+
+    def columns_of(self, source: Relation | str) -> dict[str, str]:
+        if not (table := self._table(source)):
+            return {}
+        pseudo = table_facts.PSEUDO_COLUMNS if table_facts.is_by_ingestion_time(table) else {}
+        return dict(table_facts.columns(table)) | pseudo
+
+    def can_slice(self, source: Relation | str, time: str, columns: Mapping[str, str]) -> bool:
+        """A view may hide the column that its table must be filtered by, and a column may be closed to us."""
+        table = self._table(source)
+        assert table and isinstance(source, Relation)
+        if table.table_type == "TABLE":
+            field = table.time_partitioning and table.time_partitioning.field
+            if time == self.engine.quote(field or "") or not table_facts.has_policy_tags(
+                table_facts.fields(table)
+            ):
+                return True
+        rows, where = self.engine.render(source), f"{time} IS NULL AND {table_facts.partition_filter(table)}"
+        with self.engine.api.errors():
+            try:
+                self.engine.dry_run(f"SELECT {self.row_checksum(columns)} FROM {rows} AS t WHERE {where}")
+            except (BadRequest, Forbidden) as error:
+                if not _REFUSED_SCAN.search(why := describe(error)):
+                    raise
+                logger.warning(f"{source} cannot be scanned, so its late rows wait for a backfill: {why}")
+                return False
+        return True
+
+    def listed_slices(self, relation: Relation, query: SliceQuery) -> Listed | None:
+        from pipelines.engines.bigquery.slices import listed_slices  # it imports the engine, and sqlglot
+
+        return listed_slices(self.engine, relation, query)
+
+    def slices(self, source: Relation | str, query: SliceQuery) -> list[Slice]:
+        table = self._table(source)
+        required = table_facts.partition_filter(table) if table else "TRUE"
+        return super().slices(source, query._replace(where=f"{query.where} AND {required}"))
 
     def _visit(self, relation: Relation, states: dict[Relation, Any]) -> None:
         if relation in states:

@@ -11,6 +11,8 @@ Resource = dict[str, Any]  # as the API spells it
 
 PARTITIONING, CLUSTERING = "partitioning", "clustering"
 _LAYOUT_KEYS = {PARTITIONING: ("timePartitioning", "rangePartitioning"), CLUSTERING: ("clustering",)}
+INGESTION_TIME = "_PARTITIONTIME"
+PSEUDO_COLUMNS = {INGESTION_TIME: "TIMESTAMP", "_PARTITIONDATE": "DATE"}
 _NOTES = ("description", "policyTags", "dataPolicies")
 
 
@@ -34,6 +36,15 @@ def layout_columns(given: Resource) -> set[str]:
 
 def is_by_ingestion_time(table: bigquery.Table) -> bool:
     return bool(table.time_partitioning and not table.time_partitioning.field)
+
+
+def partition_filter(table: bigquery.Table, prefix: str = "") -> str:
+    """A condition that any row meets, and that satisfies `require_partition_filter`."""
+    layout = table.time_partitioning or table.range_partitioning
+    if not (layout and table.require_partition_filter):
+        return "TRUE"
+    column = prefix + (f"`{layout.field}`" if layout.field else INGESTION_TIME)
+    return f"({column} IS NULL OR {column} IS NOT NULL)"
 
 
 def fields(table: bigquery.Table) -> list[Resource]:

@@ -40,6 +40,11 @@ class RocksetDbt(DbtBackend):
                     "batch's old rows, so they would be doubled. Make it an incremental with "
                     "unique_key='_id', or a table."
                 )
+            if node.windows:
+                raise UsageError(
+                    f"{node.file}: {node.relation.name} has pipelines_window in its meta, and Rockset cannot "
+                    "delete a window's old rows. Remove the setting."
+                )
         return nodes
 
     def build(self, node: Node, attempt: Attempt) -> Built:

@@ -20,7 +20,7 @@ from pipelines.tools.dataform.backend import Backend
 from pipelines.tools.dataform.resolver import Resolver
 from pipelines.tools.dataform.tables import TableBuild
 from pipelines.tools.dataform.unit_tests import run_unit_test
-from pipelines.tools.dataform.windows import in_window
+from pipelines.tools.dataform.windows import for_dry_run, in_window
 
 if TYPE_CHECKING:
     from pipelines.tools.dataform.notebooks import NotebookRun
@@ -122,6 +122,9 @@ class SqlxBuilder(Builder):
             sample = backend.rows(query, limit=SAMPLE_ROWS) if failing else []
         return Verdict(not failing, failing, sample, inputs=check.implicit)
 
+    def windows_at_once(self, node: Node) -> int:
+        return self._engine.settings.threads if self._engine.capabilities.shared else 1
+
     def estimate_bytes(self, node: Node, batch: Batch | None = None) -> int | None:
         action, relation = self._actions.by_id[node.native_id], self.run.names.relation(node.key)
         if not self._engine.capabilities.billed or action.spec.get("jitCode"):
@@ -134,7 +137,7 @@ class SqlxBuilder(Builder):
         build = TableBuild.plan(action, relation, self._engine.kind(relation), self.run.full_refresh)
         if node.windows and batch:
             build = in_window(build, node.windows, batch.windows[0])
-        return self._backend.estimate_bytes(build.before + build.query)
+        return self._backend.estimate_bytes(for_dry_run(build))
 
     def cancel(self) -> None:
         for notebook in list(self._notebooks):

@@ -59,7 +59,8 @@ class TableBuild:
     @property
     def stage(self) -> Relation:
         """The staging table for new rows. Its name is fixed, so a build replaces one that a crash left."""
-        return self.relation._replace(name=f"pipelines_stage_{fingerprint(self.relation.name)}")
+        name = fingerprint(self.relation.name, *(self.window or ()))  # windows may be built side by side
+        return self.relation._replace(name=f"pipelines_stage_{name}")
 
     @property
     def follows_schema(self) -> bool:
@@ -141,12 +142,17 @@ def upsert(build: TableBuild, target: str, source: str, columns: Collection[str]
     """Merges the source's rows by the table's unique key, or appends them if it has none."""
     if not build.action.unique_key:
         return append(target, source, columns)
+    return merge(build, target, source, columns, build.filters)
+
+
+def merge(build: TableBuild, target: str, source: str, columns: Collection[str], filters: str) -> str:
+    """With no unique key, no row matches."""
     names, (old, new) = list(map(quoted, columns)), build.aliases
     same_key = " AND ".join(f"{old}.{key} = {new}.{key}" for key in map(_path, build.action.unique_key))
+    update = f"WHEN MATCHED THEN UPDATE SET {', '.join(f'{name} = {new}.{name}' for name in names)}\n"
+    matching = f"ON {same_key}{filters}\n{update}" if same_key else "ON FALSE\n"
     return (
-        f"MERGE INTO {target} AS {old} USING {source} AS {new}\n"
-        f"ON {same_key}{build.filters}\n"
-        f"WHEN MATCHED THEN UPDATE SET {', '.join(f'{name} = {new}.{name}' for name in names)}\n"
+        f"MERGE INTO {target} AS {old} USING {source} AS {new}\n{matching}"
         f"WHEN NOT MATCHED THEN INSERT ({', '.join(names)}) "
         f"VALUES ({', '.join(f'{new}.{name}' for name in names)})"
     )

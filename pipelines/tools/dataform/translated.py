@@ -65,7 +65,8 @@ class TranslatedBackend(Backend[Engine]):
         draft = new_draft(self._engine, self._names, build.action.key, attempt)
         with self._script(draft, build.stage) as script, self._engine.transaction():
             if build.before:
-                attempt.before_statement(tokenize(build.before))
+                if not build.window or writes(build.before):  # windows that only declare may overlap
+                    attempt.before_statement(tokenize(build.before))
                 script.run(self._prepared(build, draft))
             attempt.before_reading()
             built = (self._add_rows if build.incremental else self._replace)(build, script, draft)
@@ -112,6 +113,8 @@ class TranslatedBackend(Backend[Engine]):
         count = self._watched.execute(f"CREATE TABLE {stage} AS {script.select(build.query)}")[
             "rows_affected"
         ]
+        if build.window:  # windows are written in turn
+            draft.attempt.before_merging(stage)
         change = schema_change(build, engine.columns(draft.location), engine.columns(build.stage))
         if change.added or change.dropped:
             draft.before_altering()

@@ -7,8 +7,9 @@ from datetime import UTC, datetime
 from pipelines.core.errors import UsageError, suggest
 from pipelines.core.graph import split_key
 from pipelines.core.windows import Window, Windowing, parse_time
-from pipelines.sql.scripts import statements
-from pipelines.sql.tokens import Token
+from pipelines.sql.scripts import script_of, statements
+from pipelines.sql.tokens import Token, tokenize
+from pipelines.sql.tokens import replace as replace_tokens
 from pipelines.tools.dataform.actions import Action
 from pipelines.tools.dataform.tables import TableBuild, quoted
 
@@ -59,6 +60,26 @@ def in_window(build: TableBuild, windowing: Windowing, window: Window) -> TableB
     return replace(
         build, query=f"SELECT * FROM (\n{build.query}\n) AS in_window WHERE {build.in_window('in_window')}\n"
     )
+
+
+def with_literal_bounds(build: TableBuild, sql: str) -> str:
+    """For SQL that runs apart from the statements that declare them."""
+    if not build.window:
+        return sql
+    bounds, tokens = dict(zip(_VARIABLES, build.window[1:], strict=True)), tokenize(sql)
+    uses = (t for at, t in enumerate(tokens) if t.word in bounds and not (at and tokens[at - 1].word == "AS"))
+    return replace_tokens(sql, ((token, bounds[token.word]) for token in uses))
+
+
+def for_dry_run(build: TableBuild) -> str:
+    """The pre-operations and the query, with the bounds written out, as a dry run prunes by no variable."""
+    before = build.before
+    if build.window:
+        own = [statement[0].start for statement in _declarations(before).values()]
+        before = script_of(
+            *(before[s[0].start : s[-1].end] for s in statements(before) if s[0].start not in own)
+        )
+    return with_literal_bounds(build, before + build.query)
 
 
 def windowing_of(action: Action, deps: Sequence[str]) -> Windowing | None:

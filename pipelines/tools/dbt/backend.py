@@ -104,6 +104,10 @@ class DbtBackend:
         attempt.before_append()
         return self._run_model(node, attempt, {})
 
+    def complete_write(self, node: Node) -> bool:
+        """As in `Builder`, for an engine that writes a window in several statements with no transaction."""
+        return False
+
     def run_post_hooks(self, node: Node, detail: Mapping[str, Any]) -> None:
         """Runs the hooks that may not have followed a write that has landed."""
         self.session.runner.run_hooks(node.native_id, "post_hooks", [True, False], self.run.full_refresh)

@@ -71,6 +71,9 @@ class DbtBuilder(Builder):
     def rewritten_inputs(self, step: Step) -> Collection[Input]:
         return self._rewritten.get(step, ())
 
+    def complete_write(self, node: Node) -> bool:
+        return self._backend.complete_write(node)
+
     def update_comments(self, node: Node) -> None:
         with self._backend.after_commits([node]):
             self._session.runner.persist_docs(node.native_id)
@@ -156,7 +159,8 @@ class DbtBuilder(Builder):
         return []
 
     def windows_at_once(self, node: Node) -> int:
-        return self._session.engine.settings.threads if self._backend.builds_windows_at_once else 1
+        is_sql = not node.file.endswith(".py")
+        return self._session.engine.settings.threads if is_sql and self._backend.builds_windows_at_once else 1
 
     def estimate_bytes(self, node: Node, batch: Batch | None = None) -> int | None:
         with self._session.runner.in_batch(node, batch):

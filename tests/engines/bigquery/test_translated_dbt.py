@@ -219,10 +219,10 @@ def test_a_microbatch_model_replaces_each_batchs_partition(project):
         "by_copy": batched("moment", "timestamp", ", 'copy_partitions': true"),
     }
     shop(project, models)
-    # The second build takes yesterday and today. An empty batch replaces no partition, as on BigQuery.
+    # The second build also takes the corrected day. An empty batch replaces no partition, as on BigQuery.
     for rows, expected in {
         f"(1, '{first}', 'a'), (2, '{second}', 'b'), (3, '{third}', 'c'), (4, '2000-01-01', 'early')": "abc",
-        f"(1, '{first}', 'A'), (5, '{second}', 'x'), (6, '{second}', 'y')": "acxy",
+        f"(1, '{first}', 'A'), (5, '{second}', 'x'), (6, '{second}', 'y')": "Acxy",
     }.items():
         load_orders(project, rows)
         succeeds(project.build())

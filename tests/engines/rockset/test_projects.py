@@ -85,6 +85,15 @@ def test_a_microbatch_model_is_refused_when_the_graph_loads(project, server):
         project.sync()
 
 
+def test_a_model_that_opts_in_to_windows_is_refused_when_the_graph_loads(project, server):
+    opted = ", unique_key='_id', event_time='at', begin='2024-01-01', meta={'pipelines_window': 'day'}"
+    query = "select * from {{ ref('timed') }} {% if model.batch %} where true {% endif %}"
+    timed = model("table", "select 1 as at", ", event_time='at'")
+    shop(project, server.table, {"daily": model("incremental", query, opted), "timed": timed})
+    with pytest.raises(UsageError, match=r"daily\.sql: .* Rockset cannot delete a window's"):
+        project.sync()
+
+
 def test_a_table_a_seed_and_a_transfer_that_fail_their_checks_are_held_back(project, table, engine):
     log = ', post_hook="insert into raw.log select count(*) as n from {{ this }}"'
     more = '[engines.db]\ntype = "duckdb"\n[transfers."rs/shop/lines"]\nfrom = "db/main/lines"\nkey = "id"\n'

@@ -8,6 +8,7 @@ from typing import Any
 from pipelines.core.builder import Attempt, Built
 from pipelines.core.engine import Row
 from pipelines.core.graph import Node, Refresh
+from pipelines.engines.bigquery.dbt import as_merge
 from pipelines.engines.bigquery.translated.dbt_internals import OVERRIDES
 from pipelines.tools.dbt.backend import Kind
 from pipelines.tools.dbt.transactional import TransactionalBackend
@@ -43,6 +44,11 @@ class TranslatedDbt(TransactionalBackend):
         """All statements run on the engine's own connections, which it stops itself."""
 
     def _run_model(self, node: Node, attempt: Attempt, config: Mapping[str, Any]) -> Built:
+        # A window's rows are deleted just before dbt's MERGE, so there must be one.
+        if attempt.batch and attempt.batch.replaces:
+            config = {**config, **as_merge(self.session.config(node))}
+            if node.in_batches:  # only this strategy has dbt filter a model's inputs
+                config["incremental_strategy"] = "microbatch"
         built = super()._run_model(node, attempt, config)
         if not (built.from_scratch or attempt.detail.get(_TRANSLATED) or node.key in self.run.names.cloned):
             remedy = "drop it" if node.kind == "snapshot" else "build it with --full-refresh"

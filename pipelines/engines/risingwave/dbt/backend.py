@@ -42,6 +42,7 @@ class RisingWaveDbt(DbtBackend):
 
     materializations = {**CONNECTORS, "materializedview": Kind("materialized_view", Refresh.STORED)}
     adapter_overrides = AdapterOverrides(AdapterMixin)
+    replaces_windows = True
 
     @classmethod
     def adjust_kind(cls, kind: Kind) -> Kind:
@@ -63,7 +64,7 @@ class RisingWaveDbt(DbtBackend):
 
     def build(self, node: Node, attempt: Attempt) -> Built:
         setting = self.session.config(node).get("full_refresh")
-        if setting is False or (setting and node.kind not in CONNECTORS):
+        if not attempt.batch and (setting is False or (setting and node.kind not in CONNECTORS)):
             attempt = replace(attempt, full_refresh=setting)
         job = Deployment(self.run, self.session, self._dependants, node)
         job.drop_leftovers()
@@ -92,6 +93,14 @@ class RisingWaveDbt(DbtBackend):
 
     def _late_hooks(self, node: Node, detail: Mapping[str, Any]) -> set[int]:
         return set(range(len(self.session.config(node).post_hook))) - set(detail.get(EARLY_HOOKS, ()))
+
+    def complete_write(self, node: Node) -> bool:
+        job = Deployment(self.run, self.session, self._dependants, node)
+        job.drop_leftovers()
+        is_begun = bool(job.old and job.ready_tables())
+        if is_begun:
+            Increment(job, self.implied_config(node)).resume(appends=False)
+        return is_begun
 
     def run_post_hooks(self, node: Node, detail: Mapping[str, Any]) -> None:
         job = Deployment(self.run, self.session, self._dependants, node)

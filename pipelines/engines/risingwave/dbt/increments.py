@@ -3,11 +3,13 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from pipelines.core.builder import Attempt, Built
 from pipelines.core.errors import EngineError, UnreachableError, UsageError
 from pipelines.core.graph import Relation
+from pipelines.core.windows import Window
 from pipelines.engines.risingwave.dbt import hooks
 from pipelines.engines.risingwave.dbt.adapter import NOTHING, holding_rows, rewriting
 from pipelines.engines.risingwave.dbt.dbt_internals import add_to_cache, project_macros
@@ -15,6 +17,7 @@ from pipelines.engines.risingwave.dbt.deployment import Deployment
 from pipelines.engines.risingwave.dbt.tables import publish_table
 from pipelines.engines.risingwave.dbt.upsert import Upsert, key_parts, not_updated
 from pipelines.engines.risingwave.rows import digest, refill
+from pipelines.state.window_inputs import time_column
 
 _STRATEGIES = ("default", "append", "delete+insert", "merge", "microbatch")
 # A project that defines one of these has its own idea of what dbt's strategies do.
@@ -44,10 +47,23 @@ class Increment:
         return self._implied.get(name, self._job.config.get(name))
 
     def build(self, attempt: Attempt) -> Built:
+        if attempt.batch and (attempt.batch.replaces or not self._upsert.key):
+            self._clear(attempt.batch.windows[0])
         with self._job.cleaning_up():
             build = self._build_in_a_copy if self._needs_a_copy(attempt) else self._build_from_new_rows
             built = build(attempt)
         return replace(built, from_scratch=False)
+
+    def _time(self, table: Relation) -> str:
+        assert self._job.node.windows
+        written = self._job.node.windows.column
+        if not (time := time_column(self._engine, written, self._engine.columns(table))):
+            raise UsageError(f"Its event_time is {written}, and its table has no such column.")
+        return time[0]
+
+    def _clear(self, window: Window) -> None:
+        """Has the write delete all of a window's old rows."""
+        self._upsert = self._upsert._replace(window=window.condition(self._time(self._job.target)))
 
     def _is_predictable(self) -> bool:
         """Whether `Upsert` says what the model does with its new rows."""
@@ -56,9 +72,7 @@ class Increment:
             map(_STRATEGY_MACRO.fullmatch, project_macros(job.runner))
         ):
             return False
-        # Batches are gathered in one table, so none may depend on an earlier one being in place.
-        independent = upsert.key and not upsert.predicates and not re.search(r"\bthis\b", job.node.sql)
-        return not job.node.in_batches or bool(independent)
+        return bool(upsert.key) or not job.node.in_batches  # dbt refuses a microbatch model with no key
 
     def _needs_a_copy(self, attempt: Attempt) -> bool:
         job = self._job
@@ -70,7 +84,8 @@ class Increment:
     def _build_in_a_copy(self, attempt: Attempt) -> Built:
         """Lets the project's own SQL write to a copy of the table, as its writes cannot be rolled back."""
         job = self._job
-        copy = self._stage("TABLE", f"SELECT * FROM {self._upsert.table}")
+        kept = f" WHERE ({self._upsert.window}) IS NOT TRUE" if self._upsert.window else ""
+        copy = self._stage("TABLE", f"SELECT * FROM {self._upsert.table}{kept}")
         add_to_cache(job.runner, copy, "table")
         with rewriting(hooks.redirect(job.target, self._engine.render(copy))):
             job.run_dbt(staging=copy, config=self._implied)
@@ -91,7 +106,7 @@ class Increment:
         attempt.check(preview)
         if preview:
             engine.drop(preview)
-        if not self._upsert.key and wanted == have:
+        if not (self._upsert.key or self._upsert.window) and wanted == have:
             return Built(metadata={"rows_affected": self._write(rows)})
         ready = job.mark_ready(rows, "rows")  # the write takes several statements
         count = self._write(ready)
@@ -99,18 +114,12 @@ class Increment:
         return Built(metadata={"rows_affected": count}, invalidated=invalidated)
 
     def _new_rows(self) -> Relation | None:
-        """Has dbt run the model's query into a staging table. None if there was no batch to run."""
-        engine, held = self._engine, list[Relation]()
+        """Has dbt run the model's query into a staging table. None if its materialization made none."""
+        held: list[Relation] = []
 
         def hold(rows: Relation) -> str:
             held.append(rows)
-            if len(held) == 1:
-                return NOTHING
-            gather = self._upsert._replace(table=engine.render(held[0]), alias=engine.quote(held[0].name))
-            columns = list(map(engine.quote, engine.columns(rows)))
-            return ";\n".join(
-                [*gather.statements(engine.render(rows), columns), f"DROP TABLE {engine.render(rows)}"]
-            )
+            return NOTHING
 
         policy = "fail" if self._policy == "fail" else "ignore"
         with holding_rows(hold):
@@ -163,6 +172,8 @@ class Increment:
             _select(self._values(engine.columns(table), wanted), engine.render(table))
             for table in (self._job.target, rows)
         )
+        if upsert.window:
+            old += f" WHERE ({upsert.window}) IS NOT TRUE"
         if upsert.key:
             old = (
                 f"SELECT * FROM ({old}) AS {upsert.alias} WHERE NOT {upsert.is_replaced(engine.render(rows))}"
@@ -193,6 +204,8 @@ class Increment:
             try:
                 if state == "whole" and job.has_begun(ready):
                     refill(engine, job.target, ready, engine.columns(ready))
+                elif state == "rows" and job.node.windows and not job.node.in_batches:
+                    self._replace_window(ready)
                 elif state == "rows" and (appends or self._upsert.key) and not self._has_arrived(ready):
                     self._write(ready)
             except UnreachableError:
@@ -203,6 +216,15 @@ class Increment:
                     "Remove the cause, correct the rows in that table, or run a full refresh."
                 ) from None
             engine.drop(ready)
+
+    def _replace_window(self, rows: Relation) -> None:
+        """The rows of a model that opts in are all in one window, which its inputs may no longer give."""
+        windowing, upsert = self._job.node.windows, self._upsert
+        query = f"SELECT min({self._time(rows)}) AS first FROM {self._engine.render(rows)}"
+        if windowing and (first := self._engine.query(query)[0]["first"]):
+            self._clear(windowing.window(windowing.number_at(datetime.fromisoformat(str(first)))))
+            self._write(rows)
+        self._upsert = upsert
 
     def _has_arrived(self, rows: Relation) -> bool:
         engine, columns = self._engine, self._engine.columns(rows)

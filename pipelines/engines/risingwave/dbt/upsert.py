@@ -16,10 +16,12 @@ class Upsert(NamedTuple):
     key: Sequence[str] = ()  # columns or expressions; without any, no row is replaced
     predicates: Sequence[str] = ()
     merges: bool = False  # predicates may read the new row, and a matched row keeps its other columns
+    window: str = ""  # a condition for the rows that go even if no new row has their key
 
     def statements(self, rows: str, columns: Sequence[str]) -> list[str]:
         listed = ", ".join(columns)
-        delete = [f"DELETE FROM {self.table} WHERE {self.is_replaced(rows)}"] if self.key else []
+        gone = filter(None, [self.window, self.key and self.is_replaced(rows)])
+        delete = [f"DELETE FROM {self.table} WHERE {condition}" for condition in gone]
         return [*delete, f"INSERT INTO {self.table} ({listed}) SELECT {listed} FROM {rows}"]
 
     def is_replaced(self, rows: str) -> str:

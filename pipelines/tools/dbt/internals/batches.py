@@ -27,6 +27,7 @@ def set_window(node: Any, windowing: Windowing, window: Window) -> None:
 
 def keep_to_window(node: Any, windowing: Windowing, window: Window, adapter: str) -> None:
     """A row outside its window would be added again by each rebuild, or lost with another window's."""
-    column = windowing.column.replace('"', "`") if adapter == "bigquery" else windowing.column
-    condition = window.condition(column, casts=adapter == "bigquery")
+    condition = window.condition(windowing.column)
+    if adapter == "bigquery":
+        condition = window.bigquery_condition(windowing.column.replace('"', "`"))
     node.raw_code = f"select * from (\n{node.raw_code}\n) as in_window where {condition}"

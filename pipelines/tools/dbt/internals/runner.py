@@ -277,11 +277,13 @@ class NodeRunner:
         code: str | None = None,
         moved: Mapping[str, Relation] | None = None,
         at: Relation | None = None,
+        is_reported: bool = True,
     ) -> RunResult:
         """Runs a model, seed, snapshot or test, from any thread. An error is in the result, not raised.
 
         `alias`, `config` and `code` replace the node's own name, settings and SQL for this call.
         `moved` gives other tables to read in place of some nodes'. `at` is like `alias`, with a schema.
+        Unless it `is_reported`, on-run-end hooks do not get the result.
         """
         node = self._copy_of(unique_id, full_refresh)
         for name, value in (config or {}).items():
@@ -291,7 +293,8 @@ class NodeRunner:
         if at := Relation(node.schema, alias, node.database) if alias else at:
             self._place(node, Placement(at))
         with _tidied(node) if node.resource_type == "seed" else nullcontext():
-            return self._in_turn(self._run, node, self._manifest_with(moved) if moved else self.manifest)
+            manifest = self._manifest_with(moved) if moved else self.manifest
+            return self._in_turn(self._run, node, manifest, is_reported)
 
     def _in_turn(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Runs dbt's code from any thread, with this project's globals and its session's context."""
@@ -305,6 +308,7 @@ class NodeRunner:
         if batched := self._batch_of(unique_id):
             windowing, batch = batched
             node.config = with_batch_hooks(node.config, batch)
+            node.config.full_refresh = full_refresh  # or `full_refresh: true` would apply to each window
             set_window(node, windowing, batch.windows[0])
             if not windowing.is_microbatch:
                 keep_to_window(node, windowing, batch.windows[0], self.adapter.type())
@@ -394,7 +398,7 @@ class NodeRunner:
             return ModelRunner(self.invocation.config, self.adapter, node, 1, 1)
         return self._task.get_runner(node)
 
-    def _run(self, node: Any, manifest: Any) -> RunResult:
+    def _run(self, node: Any, manifest: Any, is_reported: bool) -> RunResult:
         batched = self._batch_of(node.unique_id)
         result = (
             self._run_windows(node, manifest, *batched)
@@ -402,8 +406,18 @@ class NodeRunner:
             else self._runner_for(node).safe_run(manifest)
         )
         result.message = result.message and without_colours(result.message)
-        self._task.node_results.append(result)
+        if is_reported:
+            self.report(result)
         return result
+
+    def report(self, result: RunResult) -> None:
+        """One result stands for a model's windows so far, as thousands would fill the memory."""
+        results, unique_id = self._task.node_results, result.node.unique_id
+        if result.batch_results:
+            for earlier in [r for r in results if r.batch_results and r.node.unique_id == unique_id]:
+                results[:] = [r for r in results if r is not earlier]
+                result.batch_results.successful[:0] = earlier.batch_results.successful
+        results.append(result)
 
     def _run_windows(self, node: Any, manifest: Any, windowing: Windowing, batch: Batch) -> RunResult:
         """Stops at the first that fails."""
@@ -420,12 +434,6 @@ class NodeRunner:
                 return result
             done.append(tuple(window))
         result.node.config.full_refresh = node.config.full_refresh
-        # One result stands for the model's windows so far, as thousands would fill the memory.
-        for earlier in [
-            r for r in self._task.node_results if r.batch_results and r.node.unique_id == node.unique_id
-        ]:
-            self._task.node_results[:] = [r for r in self._task.node_results if r is not earlier]
-            done[:0] = earlier.batch_results.successful
         result.batch_results = BatchResults(successful=done)
         return result
 

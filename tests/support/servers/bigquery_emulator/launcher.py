@@ -24,7 +24,7 @@ from local_bigquery.errors import STATUSES, BigQueryError
 from local_bigquery.jobs import query, runner, store
 from local_bigquery.models import JobConfigurationQuery, JobStatistics, RowAccessPolicy, Table
 from local_bigquery.settings import settings
-from local_bigquery.sql import dialect, native
+from local_bigquery.sql import dialect, native, script
 from local_bigquery.sql.rules import information_schema
 from speedups import replaces
 
@@ -189,6 +189,16 @@ def partitions(project, dataset, original=information_schema.partitions):
 
 
 information_schema.VIEWS["PARTITIONS"] = partitions
+
+
+# dbt's insert_overwrite sets one variable from a struct, which the emulator takes for a value.
+
+
+@replaces(script.Interpreter, "set")
+def set_variable(original, interpreter, statement):
+    one = r"\bset \((\w+)\) = \(\s*select as struct\b"
+    statement.text = re.sub(one, r"set \1 = (select", statement.text)
+    return original(interpreter, statement)
 
 
 # A copy takes its source's schema, layout and expiry, and cannot change a table's layout.
