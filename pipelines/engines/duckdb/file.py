@@ -67,6 +67,8 @@ class SharedFile:
         self.openings = 0
         self.keeps_spare = False  # whether an instance is kept for the next opening
         self._spare = SpareInstance(self.address)
+        # DuckDB gives a kept instance, without its file, to whoever names its address, so ours is unusual.
+        self._spare_address = f"duckdb:{path.parent}/./{path.name}"
         self._is_unaltered = False  # nothing in this opening could have changed the instance's settings
         self._last_user: object = None
         self.outside_writes = 0  # goes up when another process has written, or the user changes
@@ -162,7 +164,7 @@ class SharedFile:
         if database is None:
             return
         # Even an instance that is not kept is detached first, as ending it would keep the file locked.
-        detaches = self.keeps_spare and not self._set_up and self.address == f"duckdb:{self.path}"
+        detaches = self.keeps_spare and not self._set_up and self.address == self._spare_address
         with self._lock, ExitStack() as closing:
             closing.callback(self._spare.keep if detaches else duckdb.DuckDBPyConnection.close, database)
             header, log_size = self._header(), self._log_size()
@@ -253,21 +255,19 @@ class SharedFile:
         with self._mutex if self.keeps_spare else nullcontext():
             self.drop_spare()
             self._is_unaltered = False
-            if address.startswith("duckdb:"):
-                return _duckdb_connect(address, *options, **named)
-            self.outside_writes += 1
+            self.outside_writes += not address.startswith("duckdb:")
             return self._connect(*options, **named)
 
     def drop_spare(self) -> None:
         self._spare.drop()
 
     def _connect(self, *options: Any, **named: Any) -> duckdb.DuckDBPyConnection:
-        address = f"duckdb:{self.path}"
-        try:
-            database = _duckdb_connect(address, *options, **named)
-        except duckdb.ResourceInUseException:  # the caller's own code has it open, so it is already locked
-            address = str(self.path)
-            database = _duckdb_connect(address, *options, **named)
+        for address in [self._spare_address] * self.keeps_spare + [f"duckdb:{self.path}"]:
+            with suppress(duckdb.ResourceInUseException):  # this process has it open at another address
+                database = _duckdb_connect(address, *options, **named)
+                break
+        else:  # the caller's own code has it open, so it is already locked
+            database = _duckdb_connect(address := str(self.path), *options, **named)
         self.address = address
         return database
 

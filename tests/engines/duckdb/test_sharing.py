@@ -218,3 +218,20 @@ def test_a_warm_run_finds_nothing_that_the_last_one_set(project):
                 engine.execute("create or replace table t as from range(2)")
                 assert engine.query("from t order by 1 limit 1") == [{"range": 0}]
                 engine.execute(statement)
+
+
+@pytest.mark.parametrize("prefix", ["", "duckdb:"])
+def test_a_connect_that_was_imported_early_reaches_the_file_and_not_the_kept_instance(project, prefix):
+    engine = project.write({"pipelines.toml": DUCKDB}).workspace.engine("db")
+    address = f"{prefix}{engine.settings.path.resolve()}"
+    engine.keep_warm(only_watches=True)
+    engine.execute("create table t as select 1 as x")
+    with file._duckdb_connect(address) as own:
+        own.execute("create or replace table t as select 2 as x")
+        assert engine.query("from t") == [{"x": 2}]
+    assert engine.query("from t") == [{"x": 2}]
+    with engine.session():
+        with pytest.raises(duckdb.ResourceInUseException):  # a second instance would corrupt the file
+            file._duckdb_connect(address)
+        with duckdb.connect(address) as own:
+            assert own.execute("from t").fetchall() == [(2,)]
