@@ -101,7 +101,9 @@ class DbtBuilder(Builder):
     def check_staged(self, check: Check, staged: Mapping[str, Relation]) -> Verdict:
         moved = {id_: staged[key] for id_, key in self._keys.items() if key in staged} if staged else None
         runner = self._session.runner
-        may_repeat = self._backend.repeats_tests and not staged
+        # Rendering a source that has no table may be what loads its rows.
+        reads_tables = all(self.run.names.graph.nodes[key].has_table for key in check.reads)
+        may_repeat = self._backend.repeats_tests and reads_tables and not staged
         if may_repeat and check.native_id in runner.passed_tests:
             with self._backend.checking():
                 if verdict := passes_again(runner, check.native_id):

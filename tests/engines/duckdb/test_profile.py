@@ -108,6 +108,13 @@ def test_attached_files_plugins_and_external_models_build_and_are_watched(adopte
     assert tested.verdict.failing_rows == 1
 
 
+def test_a_test_that_has_passed_loads_its_plugins_source_again(adopted):
+    for words, failing in (("a b", 0), ("a a", 1)):
+        adopted.write({"dbt/words.txt": words})
+        (tested,) = adopted.check().checks.values()
+        assert tested.verdict.failing_rows == failing
+
+
 def test_a_busy_attached_file_is_waited_for(adopted):
     holds = "import duckdb, time; c = duckdb.connect('dbt/crm.duckdb'); "
     holds += "print(flush=True); input(); time.sleep(0.5)"
