@@ -2,6 +2,7 @@
 
 import datetime
 
+import pytest
 from dbt.clients.jinja import MacroGenerator, get_rendered
 from dbt.context.providers import generate_runtime_model_context
 from dbt.contracts.graph.model_config import ModelConfig
@@ -9,6 +10,7 @@ from dbt.contracts.graph.unparsed import UnparsedModelUpdate
 from dbt_common.behavior_flags import Behavior
 from dbt_common.clients import agate_helper
 from dbt_common.events.types import Note
+from dbt_common.exceptions import CompilationError
 from mashumaro.jsonschema import build_json_schema
 
 from pipelines.tools.dbt.internals.patches import project_globals, swapped_in
@@ -132,3 +134,11 @@ def test_a_macro_that_two_projects_share_depends_on_each_ones_own_macros(tmp_pat
         macros = Project(tmp_path / name).write(files).workspace.project("p").manifest().macros
         assert macros[f"macro.{name}.outer"].depends_on.macros == [f"macro.{name}.inner"]
         assert macros[f"macro.{name}.inner"].depends_on.macros == calls
+
+
+def test_a_template_that_was_compiled_for_parsing_still_fails_when_it_runs():
+    template = "{{ {'a': 1}.b.c }}"
+    with swapped_in(project_globals()):
+        assert get_rendered(template, {}, capture_macros=True) == ""
+        with pytest.raises(CompilationError, match="no attribute 'b'"):
+            get_rendered(template, {})

@@ -9,6 +9,7 @@ from typing import Any
 from dbt.clients.jinja import MacroGenerator
 from dbt.context.macros import MacroNamespace
 from dbt.context.manifest import ManifestContext
+from dbt.context.providers import UnitTestContext
 from dbt.contracts.graph.nodes import Macro
 from dbt_common.clients import jinja
 
@@ -91,8 +92,9 @@ def _to_dict(self: ManifestContext) -> dict[str, Any]:
         return _stock_to_dict(self)
     context: Any = self._ctx
     context["context"] = context
+    late = () if isinstance(self, UnitTestContext) else _LATE  # making its `this` changes the node
     members = {
-        name: _Late(member, self) if name in _LATE and type(member) is property else member.__get__(self)
+        name: _Late(member, self) if name in late and type(member) is property else member.__get__(self)
         for name, member in self._context_members_.items()
     }
     context["builtins"] = _scope(context._bind, members)

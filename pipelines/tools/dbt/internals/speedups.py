@@ -13,6 +13,7 @@ from dbt.plugins.manager import PluginManager
 from dbt_common import behavior_flags
 from dbt_common.clients import agate_helper, jinja
 from dbt_common.events.base_types import BaseEvent
+from jinja2 import Undefined
 from jinja2.nodes import Template
 
 from pipelines.core.turns import has_turn
@@ -22,7 +23,7 @@ _MOST_TEMPLATES = 20_000
 _MOST_MACROS = 5_000
 _MACRO = re.compile(r"\s*\{%-?\s*(macro|materialization|test|data_test)\s")
 # These depend on a template's text alone, so all projects share them, and a reloaded project keeps them.
-_compiled: dict[tuple[type, str], CodeType] = {}
+_compiled: dict[tuple[type, bool, str], CodeType] = {}
 _parsed_macros: dict[tuple[type, str], Template] = {}
 _stock_parse = jinja.MacroFuzzEnvironment.parse
 _stock_plugin_modules = PluginManager.get_prefixed_modules
@@ -102,7 +103,8 @@ def _compile_once(self: jinja.MacroFuzzEnvironment, source: Any, *arguments: Any
         return _stock_compile(self, source, *arguments, **options)
     if len(_compiled) > _MOST_TEMPLATES:
         _compiled.clear()
-    key = type(self), source
+    # Jinja works out constants as it compiles, and while dbt parses, an undefined value is no error.
+    key = type(self), self.undefined is Undefined, source
     return _compiled.get(key) or _compiled.setdefault(key, _stock_compile(self, source))
 
 
