@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from pipelines.core.engine import Engine
 from pipelines.core.errors import EngineError
-from pipelines.core.graph import Refresh, adds_again, reachable
+from pipelines.core.graph import Node, Refresh, adds_again, reachable
 from pipelines.core.naming import Names
 from pipelines.core.observation import Observation
 from pipelines.core.workspace import WorkspaceView
@@ -22,24 +22,26 @@ _KNOWN = {"table", "incremental", "snapshot", "materialized_view", "transfer"}
 def can_build_on_estimate(names: Names, key: str) -> bool:
     """Whether building a table's readers once more, after an exact look, is both harmless and cheap."""
     graph, nodes = names.graph, names.graph.nodes
+    if any(adds_again(nodes[below]) for below in graph.downstream([key])):
+        return False
     # A keyed transfer that finds nothing more to copy keeps its version, so its readers do not run again.
     keyed = {each for each, transfer in names.config.transfers.items() if transfer.key}
+    repeated = reachable([key], lambda k: [child for child in graph.children[k] if child not in keyed])
+    if any(_runs_own_code(nodes[below]) for below in repeated - {key}):
+        return False
     shown_by = reachable([key], graph.views_of)
     readers = {nodes[child] for each in shown_by for child in graph.children[each] if child not in shown_by}
-    # That is not enough for an append if a model comes first, as its second build may stamp rows anew.
-    copies = {node.key for node in readers} & keyed
-    unshielded = reachable([key], lambda k: [child for child in graph.children[k] if child not in copies])
-    for node in (nodes[below] for below in graph.downstream([key]) if adds_again(nodes[below])):
-        # Without a transaction, an interrupted append is recognized by the stream's exact signal.
-        settings = names.config.engines[node.engine]
-        is_atomic = settings.capabilities.transactions and not settings.is_attached(node.relation.database)
-        if node.key in unshielded or not is_atomic:
-            return False
-    repeated = reachable([key], lambda k: [child for child in graph.children[k] if child not in keyed])
-    if any(nodes[k].refresh is not Refresh.LIVE and nodes[k].kind not in _KNOWN for k in repeated - {key}):
+    # A copy that follows its cursor can show part of a commit. A reader that goes on from its own highest
+    # value would then skip the rest for good.
+    below_copies = (nodes[below] for below in graph.downstream({node.key for node in readers} & keyed))
+    if any(_runs_own_code(node) or (node.keeps_history and not node.windows) for node in below_copies):
         return False
     # Only a scan can show that a transfer's source still has the rows that its checks saw.
     return all(node.incremental or (node.key in keyed and not graph.source_checks[node]) for node in readers)
+
+
+def _runs_own_code(node: Node) -> bool:
+    return node.refresh is not Refresh.LIVE and node.kind not in _KNOWN
 
 
 class Estimates:

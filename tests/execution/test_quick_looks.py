@@ -401,20 +401,17 @@ def unseen_changes(large):
     yield large.sql("delete from raw.orders where id = 8")
 
 
-@pytest.mark.parametrize("engine_type", ["postgres"])
-def test_an_append_below_a_copy_of_the_stream_needs_no_scan_and_runs_once_for_a_change(large, monkeypatch):
+@pytest.mark.parametrize(("engine_type", "key"), [("postgres", None), ("duckdb", "id")])
+def test_an_incremental_below_a_copy_of_the_stream_sees_whole_commits_once(large, key):
+    sql = """select * from {{ source('copy', 'orders') }}
+        {% if is_incremental() %} where id > (select max(id) from {{ this }}) {% endif %}"""
+    log = dbt_model(sql, materialized="incremental", unique_key=key)
     sources = "sources: [{name: copy, tables: [{name: orders}]}]"
-    log = dbt_model("select sum(amount) as n from {{ source('copy', 'orders') }}", materialized="incremental")
     large.dbt({"models/copy.yml": sources, "models/log.sql": log}).wire(transfer("orders", STREAM, "db"))
-    large.insert(100, amount=5)
-    with no_scans(monkeypatch):
-        assert [list(report.built) for report in large.look()] == [["db/copy/orders", "db/mart/log"]]
-    assert "db/mart/log" not in large.settle()
-    for _ in unseen_changes(large):
-        large.look()
-        large.settle()
-    assert not large.syncs().built
-    assert large.sql("select n from mart.log order by n") == [(210,), (215,), (216,), (278,), (286,)]
+    large.sql(f"insert into raw.orders values (101, 0, 3), (102, 0, {large.tick()})")  # the first is late
+    assert [list(report.built) for report in large.look()] == [["db/copy/orders", "db/mart/log"]]
+    assert not large.settle() and not large.syncs().built
+    assert large.rows("mart.log") == large.rows("raw.orders")
 
 
 @ENGINES
