@@ -66,13 +66,14 @@ class ChangedPartitions:
             return None
         listed = {partition: stored.rows for partition, stored in listing.items()}
         changed |= _differing(self.counted(listing, changed), listed)
-        if not changed and age is not None and age < _SECONDS_IF_UNCHANGED:
+        may_lag = age is not None and age < _SECONDS_IF_UNCHANGED
+        if may_lag and not changed:
             return None
         if len((ranges := self._partitions.ranges(changed)).bounds) > MOST_PARTITIONS:
             return None
         outside = sum(stored.rows for partition, stored in listing.items() if partition not in changed)
         is_rest_unchanged = partial(self._is_rest_unchanged, signal, now, changed)
-        return ChangedRanges(ranges, _encoded(now), signal, outside, is_rest_unchanged)
+        return ChangedRanges(ranges, _encoded(now), signal, outside, is_rest_unchanged, may_lag)
 
     def settled_listing(self) -> tuple[Listing, float | None]:
         """Like `_listed`, but waits a little if the listing may lag behind the table."""

@@ -82,6 +82,7 @@ class ChangedRanges(NamedTuple):
     signal: str = ""  # the source's, from before the ranges were found; empty if they may miss a change
     rows_outside: int | None = None
     is_rest_unchanged: Callable[[], bool] = lambda: True  # asked after the read
+    may_lag: bool = False  # the engine may yet show other ranges, with no change to the signal
 
 
 class Bulk(ABC, Generic[AnEngine]):

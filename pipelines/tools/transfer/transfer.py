@@ -15,6 +15,7 @@ from pipelines.core.errors import Cancelled, EngineError, PipelinesError
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Node, Refresh, Relation, split_key
 from pipelines.core.hints import is_large
+from pipelines.core.implicit import Input, InputKind
 from pipelines.tools.draft import new_draft
 from pipelines.tools.transfer.bulk import HASH_LIMIT, Conflict, Published, bulk_for
 from pipelines.tools.transfer.checked_read import CheckedRead
@@ -127,6 +128,8 @@ class Transfer:
         except EngineError:
             return
         if part.changed.rows_outside in (None, state.rows - stored.rows):
+            if part.changed.may_lag:  # the clock brings another run, even if nothing more is written
+                self._attempt.inputs.add(Input(InputKind.TIME))
             for mark in dict.fromkeys((state.mark, None)):
                 yield partial(
                     self._source.compared_in_part, state=state, stored=stored, watermark=mark, part=part

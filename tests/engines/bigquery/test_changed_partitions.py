@@ -132,6 +132,18 @@ def test_a_listing_that_lags_is_waited_for_or_not_believed(copied, monkeypatch):
     assert copied.sync("UPDATE d.source SET label = 'edited' WHERE id = 8") == ">=03 <04 >=05 <06"
 
 
+def test_a_write_that_a_believed_listing_lacks_is_copied_with_no_further_write(copied, monkeypatch):
+    copied.engine.execute("UPDATE d.source SET label = 'listed' WHERE id = 4")
+    partial, _ = Partitions.of(copied.engine, SOURCE).listed()
+    copied.engine.execute("UPDATE d.source SET label = 'not yet' WHERE id = 8")
+    with monkeypatch.context() as patch:
+        edit_listings(patch, lambda listing, now: (partial, now))
+        assert copied.project.sync().built[KEY].metadata["rows_moved"] == 1
+    monkeypatch.setattr(implicit.InputReader, "_clock_interval", lambda self, step: 0)
+    assert copied.sync() == ">=05 <06"
+    assert not copied.project.sync().built
+
+
 def test_a_partition_that_expires_leaves_the_copy_though_the_metadata_stays(copied, proxy, monkeypatch):
     days = (datetime.now(UTC) - datetime(2024, 1, 1, tzinfo=UTC)).days
     table = copied.engine.catalog.get(SOURCE).to_api_repr()
