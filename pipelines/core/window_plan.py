@@ -39,6 +39,7 @@ class WindowRecord(NamedTuple):
     backfill: str = ""  # the id of the backfill that built it
     unsure: bool = False  # its rows may not be what `seen` gives
     expired: bool = False  # it was adopted with rows that its inputs no longer had
+    rows: int = 0  # how many rows it was adopted with
     failed: str = ""  # a hash of what the last attempt ran on, if that failed
     failed_at: float = 0
     stamps: Mapping[str, int] = {}  # for an input whose `seen` took a scan: a hash of its metadata then
@@ -50,7 +51,7 @@ class WindowRecord(NamedTuple):
 
     def has_shrunk(self, seen: Seen) -> bool:
         if self.expired:
-            return seen != self.seen
+            return self.unsure or seen != self.seen
         return any(seen.get(key, (0,))[0] < rows for key, (rows, _) in self.seen.items())
 
 
@@ -119,20 +120,25 @@ class Survey:
     def inputs_hash(self, number: int) -> str:
         return fingerprint(self.code, self.others, self.seen.get(number, {}))
 
+    def is_built(self, number: int) -> bool:
+        return number in self.records and bool(self.records[number].code)
+
     def is_protected(self, number: int) -> bool:
         """Whether only a person may rebuild it from fewer rows."""
-        return number not in self.recent and number in self.records and bool(self.records[number].code)
+        return number not in self.recent and self.is_built(number)
 
     def is_due(self, number: int) -> bool:
         """Whether it is built without anyone asking."""
-        record, seen = self.records.get(number), self.seen.get(number, {})
-        if not (record and record.code):
+        if not self.is_built(number):
             return True
-        is_touched = record.unsure or seen != record.seen
+        record, seen = self.records[number], self.seen.get(number, {})
+        is_older = (record.code, record.others) != (self.code, self.others)
+        # What it failed on has been undone. Only a build ends the failure.
+        is_mended = not is_older and record.failed not in ("", self.inputs_hash(number))
+        is_touched = record.unsure or seen != record.seen or is_mended or number in self.forced
         if number in self.recent:
-            is_older = (record.code, record.others) != (self.code, self.others)
-            return is_touched or is_older or number in self.forced
-        return (is_touched or number in self.forced) and not record.has_shrunk(seen)
+            return is_touched or is_older
+        return is_touched and not (record.expired or record.has_shrunk(seen))
 
     def due(self) -> list[int]:
         return [number for number in self.numbers if self.is_due(number)]
@@ -159,7 +165,7 @@ class Survey:
                 continue
             if self.is_protected(number) and record.has_shrunk(self.seen.get(number, {})):
                 found[number] = Flag.SHRUNK
-            elif record.failed:
+            elif record.failed and (self.is_due(number) or record.failed == self.inputs_hash(number)):
                 found[number] = Flag.FAILED
             elif (record.code, record.others) != (self.code, self.others) and not self.is_due(number):
                 found[number] = Flag.OLDER_CODE if record.code != self.code else Flag.OLDER_INPUT

@@ -9,6 +9,7 @@ from pipelines.core.cancellation import on_cancel
 from pipelines.core.errors import UsageError
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Node
+from pipelines.core.window_plan import WindowState
 from pipelines.core.windows import now
 from pipelines.diff.compare import compare, require_columns
 from pipelines.diff.difference import Difference
@@ -46,6 +47,9 @@ def against_rebuild(
     rebuilt = "it was built meanwhile" if after.record(node).version != before.record(node).version else None
     if reason := before.why_outdated(node) or after.why_outdated(node) or rebuilt:
         note = f"The table was not up to date ({reason}), so some differences may go with the next sync."
+        return replace(difference, note=note)
+    if node.windows and WindowState.of(after.record(node).windows).flags:
+        note = "Some of its windows are out of date, and are kept as history. `pipelines plan` lists them."
         return replace(difference, note=note)
     return difference
 

@@ -16,6 +16,11 @@ _MERGES = {"INSERT", "DELETE", "MERGE", "UPDATE"}
 _OTHER_WRITES = {"TRUNCATE", "ALTER", "COPY"}
 
 
+def dbt_staging(tokens: Sequence[Token]) -> str | None:
+    """The table of an incremental's new rows, as one of dbt's statements writes it."""
+    return next((t.text for t in tokens if t.is_name and _DBT_STAGING in t.parts[-1].lower()), None)
+
+
 class _Key(NamedTuple):
     """The columns of a transfer's key."""
 
@@ -81,11 +86,11 @@ class StagedKeys:
     def before_statement(self, tokens: Sequence[Token]) -> None:
         if not self._keys:
             return
-        names = {token.parts[-1].lower(): token.text for token in tokens if token.is_name}
+        names = {token.parts[-1].lower() for token in tokens if token.is_name}
         words = {token.word for token in tokens}
         if self._table.name.lower() not in names or words.isdisjoint(_MERGES | _OTHER_WRITES):
             return
-        staging = next((text for name, text in names.items() if _DBT_STAGING in name), None)
+        staging = dbt_staging(tokens)
         deletes_others = {"MERGE", "BY", "SOURCE"} <= words  # as `insert_overwrite` does
         if staging and not deletes_others and tokens[0].word in _MERGES and self._staging in ("", staging):
             self.before_merging(staging)

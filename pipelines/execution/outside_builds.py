@@ -106,7 +106,7 @@ class OutsideBuilds:
                     first_code=before.first_code if keeps_rows else node.code_hash,
                     source_code=observed.graph.source_code(node),
                     detail=before.detail,
-                    windows=kept and {**kept, "due": True},
+                    windows=kept and {**kept, "due" if before.code == node.code_hash else "unsure": True},
                 )
                 self._records.write({node: record})
 
@@ -165,7 +165,11 @@ class OutsideBuilds:
         with self._lock:
             changed = {
                 step: replace(
-                    record, version=_new_version(), building=record.building or self._is_spoilt(step)
+                    record,
+                    version=_new_version(),
+                    building=record.building or self._is_spoilt(step),
+                    windows=record.windows
+                    and {**record.windows, **({"unsure": True} if self._is_spoilt(step) else {})},
                 )
                 for step, record in self._records.read(nodes).items()
                 if record.version and isinstance(step, Node)

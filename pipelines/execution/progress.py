@@ -136,7 +136,7 @@ class Progress(Listener):
         with self._lock:
             if not (counts := self._windows.get(node.key)):
                 return
-            counts[0] += windows
+            counts[0] = min(counts[0] + windows, counts[1])  # a window may be built twice
             (done, total), seconds = counts, time.monotonic() - self._running.get(node.key, 0)
             form = "  |{bar:20}| {n}/{total} windows of {desc}, {remaining} left"
             bar = tqdm.format_meter(done, total, seconds, prefix=node.key, ascii=" #", bar_format=form)

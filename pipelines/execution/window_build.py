@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from pipelines.core.builder import Builder, Built, RunContext
 from pipelines.core.cancellation import is_cancelled, stop_if_cancelled
@@ -62,6 +63,7 @@ class WindowedBuild:
             self._run.log(f"{node.key}: going on with a backfill that had built {done:,} windows.")
         self._is_only_one_due = len(numbers) == 1 and len(self._survey.due()) <= 1
         changed = ChangedWindows(self._run, self._observed, node)
+        self._writer.planned.update(numbers)
         self._recorder.begin(has_work=bool(numbers))
         # A window that lost its rows to a crash is not due if its input has expired since.
         if any(record.unsure for record in self._survey.records.values()):
@@ -75,16 +77,17 @@ class WindowedBuild:
                 self._refresh()
             elif numbers:
                 at_once = self._builder.windows_at_once(node) if self._windowing.is_independent else 1
-                order.run(self._build_window, at_once, threads)
+                order.run(self._build_window, at_once, threads, self._take_displaced)
             else:
                 self._create_if_missing()
         self._recorder.end(is_adoption=reason.cause is Cause.UNVERIFIED)
         if self._recorder.has_built and not order.problems:
-            self._outcomes.changed_ranges |= changed.by_transfer(() if windows.refreshes else numbers)
-            self._report_build(len(numbers), time.monotonic() - started)
+            written = self._writer.written
+            self._outcomes.changed_ranges |= changed.by_transfer(() if windows.refreshes else written)
+            self._report_build(len(written), time.monotonic() - started)
         elif self._writer.last:
             self._outcomes.listener.windows_built(node, self._writer.last)
-        self._report_rejections(order)
+        self._report_failures(order)
         self._report_state()
         order.raise_if_failed()
         self._finish()
@@ -106,13 +109,15 @@ class WindowedBuild:
 
     def _build_window(self, number: int, is_first: bool, is_last: bool) -> bool:
         """Returns whether it was written."""
-        before = self._survey.records.get(number) or WindowRecord(self._windows.state.series)
+        was_unsure = self._survey.is_built(number) and self._survey.records[number].unsure
         # A sync finishes a window that a killed backfill had begun.
-        is_backfill = self._windows.backfill or (before.unsure and self._windows.state.backfill)
+        is_backfill = self._windows.backfill or (was_unsure and self._windows.state.backfill)
         replaces = bool(is_backfill) or not self._windowing.is_microbatch
         batch = Batch([self._windowing.window(number)], is_first, is_last, replaces)
-        if before.code and not self._recorder.is_atomic:
-            self._store(number, before._replace(unsure=True))
+        is_marked = self._survey.is_built(number) and not self._recorder.is_atomic
+        unmarked = {"unsure": was_unsure} if is_marked else {}  # for when nothing has been written
+        if is_marked:
+            self._amend(number, unsure=True)
         try:
             try:
                 self._writer.write(batch, [number])
@@ -120,20 +125,30 @@ class WindowedBuild:
                 if not self._was_failing_anyway(rejected):
                     raise
                 self._writer.write(batch, [number])
-        except Shrunk:
-            self._store(number, before)
+        except Shrunk as shrunk:
+            self._amend(number, expired=shrunk.is_expired, **unmarked)
             return False
         except PipelinesError as error:
             stop_if_cancelled()
-            kept = before if isinstance(error, Rejected) else self._survey.records.get(number, before)
-            self._store(number, kept._replace(failed=self._survey.inputs_hash(number), failed_at=time.time()))
-            self._outcomes.listener.window_failed(self._node, number)
+            failed = {"failed": self._survey.inputs_hash(number), "failed_at": time.time()}
+            self._amend(number, **failed, **(unmarked if isinstance(error, Rejected) else {}))
             raise
         return True
 
-    def _store(self, number: int, record: WindowRecord) -> None:
+    def _amend(self, number: int, **changes: Any) -> None:
         with self._writer.turn:
-            self._recorder.store({number: record})
+            record = self._survey.records.get(number) or WindowRecord(self._windows.state.series)
+            self._recorder.store({number: record._replace(**changes)})
+
+    def _take_displaced(self) -> list[int]:
+        """Those outside a backfill's range are left for the next run."""
+        displaced, asked = sorted(self._writer.displaced), self._windows.asked
+        self._writer.displaced.clear()
+        if asked is None:
+            return [number for number in displaced if self._survey.is_due(number)]
+        return [
+            number for number in self._survey.left_of(asked, self._windows.backfill) if number in displaced
+        ]
 
     def _was_failing_anyway(self, rejected: Rejected) -> bool:
         """A check may fail until all the windows are built, so a window need only not make it worse."""
@@ -160,10 +175,11 @@ class WindowedBuild:
         for result in results:
             outcomes.record_check(result, self._reading.observed.inputs(result.check))
 
-    def _report_rejections(self, order: WindowOrder) -> None:
-        """Each check's result for the first window that was rejected."""
+    def _report_failures(self, order: WindowOrder) -> None:
+        """A check's result is that for the first window that was rejected."""
         first: dict[Check, CheckResult] = {}
-        for problem in order.problems.values():
+        for number, problem in sorted(order.problems.items()):
+            self._outcomes.listener.window_failed(self._node, number)
             for result in problem.results if isinstance(problem, Rejected) else ():
                 first.setdefault(result.check, result)
         self._outcomes.record_rejection(first.values())

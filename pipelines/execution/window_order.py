@@ -34,57 +34,79 @@ class WindowOrder:
         self._patience = _MOST_FAILURES if is_backfill else _MOST_REPEATED_FAILURES
         self._has_built = self._is_stopped = False
         self._in_a_row = 0
+        self._taking = threading.Lock()
+        self._overtaken: set[int] = set()  # those that were rejected before another was built
         self.problems: dict[int, PipelinesError] = {}
 
-    def run(self, build: BuildWindow, at_once: int, threads: threading.Semaphore) -> None:
+    def run(
+        self, build: BuildWindow, at_once: int, threads: threading.Semaphore, again: Callable[[], list[int]]
+    ) -> None:
+        """`again` gives the windows that the builds since its last call have made out of date."""
+        self._run_fresh(build, at_once, threads)
+        if self._fresh:
+            return
+        # A check may pass now, as when a row has moved here from a later window.
+        overtaken = deque(sorted(self._overtaken))
+        for queue, patience in ((self._repeated, self._patience), (overtaken, _MOST_REPEATED_FAILURES)):
+            self._in_a_row = 0
+            self._work(build, queue, patience=patience)
+        while queue := deque(number for number in again() if number not in self.problems):
+            self._in_a_row = 0
+            self._work(build, queue)
+
+    def _run_fresh(self, build: BuildWindow, at_once: int, threads: threading.Semaphore) -> None:
         """The first and the last run alone, as hooks and changes of columns go with them."""
         fresh = self._fresh
 
-        def work(queue: deque[int], leave: int, patience: int) -> None:
-            while self._in_a_row < patience and not self._is_stopped:
-                with taking:
-                    if len(queue) <= leave:
-                        return
-                    number = queue.popleft()
-                self._try(build, number, is_last=not queue)
-
         def help_out() -> None:
             try:
-                work(fresh, 1, _MOST_FAILURES)
+                self._work(build, fresh, leave=1)
             finally:
                 threads.release()
 
-        taking = threading.Lock()
         while fresh and not self._has_built and self._in_a_row < _MOST_FAILURES:
-            work(fresh, len(fresh) - 1, _MOST_FAILURES)
+            self._work(build, fresh, leave=len(fresh) - 1)
         helpers = [
             in_thread(help_out)
             for _ in range(min(at_once, len(fresh) - 1) - 1)
             if threads.acquire(blocking=False)
         ]
         try:
-            work(fresh, 1, _MOST_FAILURES)
+            self._work(build, fresh, leave=1)
         finally:
             wait(helpers)
         for helper in helpers:
             helper.result()
-        work(fresh, 0, _MOST_FAILURES)
-        if not fresh:
-            self._in_a_row = 0
-            work(self._repeated, 0, self._patience)
+        self._work(build, fresh)
+
+    def _work(
+        self, build: BuildWindow, queue: deque[int], *, leave: int = 0, patience: int = _MOST_FAILURES
+    ) -> None:
+        while self._in_a_row < patience and not self._is_stopped:
+            with self._taking:
+                if len(queue) <= leave:
+                    return
+                number = queue.popleft()
+            self._try(build, number, is_last=not queue)
 
     def _try(self, build: BuildWindow, number: int, *, is_last: bool) -> None:
         try:
             stop_if_cancelled()
-            if build(number, not self._has_built, is_last):
-                self._has_built, self._in_a_row = True, 0
+            is_written = build(number, not self._has_built, is_last)
         except BaseException as error:
             if isinstance(error, UnreachableError) or not isinstance(error, PipelinesError):
                 self._is_stopped = True
                 raise
             stop_if_cancelled()
-            self.problems[number] = error
-            self._in_a_row += 1
+            with self._taking:
+                self.problems[number] = error
+                self._in_a_row += 1
+            return
+        with self._taking:
+            self.problems.pop(number, None)
+            if is_written:
+                self._has_built, self._in_a_row = True, 0
+                self._overtaken.update(n for n, why in self.problems.items() if isinstance(why, Rejected))
 
     def raise_if_failed(self) -> None:
         if not self.problems:

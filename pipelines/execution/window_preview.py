@@ -45,6 +45,8 @@ class WindowPreview:
         if windows.asked is not None:
             self.windows[node] = sorted(due)
             return True
+        if self._starts_from_production(node):
+            due.intersection_update(survey.recent)
 
         def copied_from(key: str) -> tuple[str, ...]:
             each = graph.nodes[key]
@@ -70,6 +72,12 @@ class WindowPreview:
                     self.follows[node] = dep
         self.windows[node] = sorted(due)
         return bool(due) or node in self.follows
+
+    def _starts_from_production(self, node: Node) -> bool:
+        """A branch's copy of production's table is adopted."""
+        names, engine = self._run.names, self._run.workspace.engine(node.engine)
+        is_new = node.key in names.cloned and node.key in self._observed.missing
+        return is_new and engine.kind(names.production(node.key)) == "table"
 
     def describe(self, node: Node) -> str:
         parts = [node.windows.describe(self.windows[node])] if node.windows and self.windows.get(node) else []

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pipelines.core import windows
 from pipelines.core.builder import RunContext
 from pipelines.core.fingerprints import fingerprint
-from pipelines.core.graph import Node
+from pipelines.core.graph import Node, Relation
 from pipelines.core.implicit import CLOCK, InputKind, data_version
 from pipelines.core.observation import Cause, Observation
 from pipelines.core.window_plan import Survey, WindowRecord, WindowState, flag_ranges
@@ -33,9 +33,12 @@ class ModelWindows:
         self.now = windows.now()
         self.inputs = WindowInputs(run.workspace, run.names, observed, node)
         self.unstored: dict[int, WindowRecord] = {}
-        self.refreshes = node.key not in observed.missing and self._is_to_be_replaced(run)
+        self._table = run.names.relation(node.key)
+        is_missing = node.key in observed.missing
+        is_view = not is_missing and "view" in (self._engine.kind(self._table) or "")  # it has no history
+        self.refreshes = not (is_missing or run.span) and (is_view or self._wants_full_refresh(run))
         state = WindowState.of(observed.record(node).windows)
-        exists = node.key not in observed.missing and not self.refreshes
+        exists = not (is_missing or is_view or self.refreshes)
         is_known = exists and state.shape == windowing.shape
         self.is_adopted = exists and not is_known
         self.before = state = state if is_known else WindowState(new_id(), windowing.shape)
@@ -76,18 +79,20 @@ class ModelWindows:
         )
         if self.is_adopted:
             self._adopt()
-        elif is_known and state.columns != self.inputs.columns:
-            self._follow_columns(state.columns)
+        elif is_known:
+            if state.columns != self.inputs.columns:
+                self._follow_columns(state.columns)
+            self._protect_unrecorded()
         self._renew_stamps()
         self.asked: range | None = None  # a backfill's windows
         self.backfill = ""  # its id
         if run.span and node.key in run.selected:
             self._begin_backfill(windowing.within(run.span, self.now))
 
-    def _is_to_be_replaced(self, run: RunContext) -> bool:
+    def _wants_full_refresh(self, run: RunContext) -> bool:
         own_choice = self.windowing.full_refresh
         is_wanted = self._observed.record(self._node).creating or run.refreshes(self._node)
-        return not run.span and (is_wanted if own_choice is None else own_choice)
+        return is_wanted if own_choice is None else own_choice
 
     def _rests_on_estimate(self) -> bool:
         observed, graph = self._observed, self._observed.graph
@@ -139,35 +144,55 @@ class ModelWindows:
         )
         return {int(number): record for number, record in found if record.series == self.before.series}
 
+    def rows_by_window(self, numbers: range, source: Relation | str = "") -> dict[int, int] | None:
+        """Counts the table's rows, or those of a draft or query of it. None if they cannot be placed."""
+        table = source if isinstance(source, Relation) else self._table
+        time = time_column(self._engine, self.windowing.column, self._engine.columns(table))
+        if not (time and numbers and self._engine.signals.has_slices):
+            return None
+        sums = TimedTable(self._engine, self.windowing, time).sums(source or table, {}, numbers)
+        return {number: rows for number, (rows, _) in sums.items() if number is not None}
+
     def _adopt(self) -> None:
         """Takes a table that something else built to be what its inputs give, where it has rows."""
-        survey, table, before = (
-            self.survey,
-            self._names.relation(self._node.key),
-            self._observed.record(self._node),
-        )
+        survey = self.survey
         if self._observed.why_stale(self._node):
             survey.forced.update(survey.recent)
-        time = time_column(self._engine, self.windowing.column, self._engine.columns(table))
-        filled: Mapping[int | None, object] = dict.fromkeys(survey.numbers)
-        if time and survey.numbers and self._engine.signals.has_slices:
-            filled = TimedTable(self._engine, self.windowing, time).sums(table, {}, survey.numbers)
-        # If the table starts before an input does, that input's oldest window may be partly gone too.
-        first = min((number for number in filled if number is not None), default=survey.numbers.stop)
-        starts = [
-            min((n for n in survey.seen if key in survey.seen[n]), default=survey.numbers.stop)
-            for key in self.inputs.columns
-        ]
-        expired_through = max((start for start in starts if start > first), default=first - 1)
-        code = before.first_code or before.code or survey.code
-        for number in survey.numbers:
-            seen = survey.seen.get(number, {})
-            if number in filled or not seen:
-                expired = number in filled and (number <= expired_through or bool(starts and not seen))
-                self.unstored[number] = WindowRecord(
-                    self.state.series, code, seen, survey.others, expired=expired
-                )
+        filled = self.rows_by_window(survey.numbers)
+        empty = {n: self._found(n) for n in survey.numbers if n not in survey.seen}
+        self.unstored = empty | self._found_with(
+            dict.fromkeys(survey.numbers, 0) if filled is None else filled
+        )
         survey.records.update(self.unstored)
+
+    def _protect_unrecorded(self) -> None:
+        """An old window may have rows and no record, as after a restore, or when `begin` has moved back."""
+        survey = self.survey
+        if lacking := [n for n in survey.numbers if n not in survey.recent and not survey.is_built(n)]:
+            filled = self.rows_by_window(range(lacking[0], lacking[-1] + 1)) or {}
+            for number, record in self._found_with({n: filled[n] for n in lacking if n in filled}).items():
+                unsure = bool(record.seen) or not record.expired
+                survey.records[number] = self.unstored[number] = record._replace(unsure=unsure)
+
+    def _found(self, number: int) -> WindowRecord:
+        """For a window that something else built."""
+        survey, before = self.survey, self._observed.record(self._node)
+        code = before.first_code or before.code or survey.code
+        return WindowRecord(self.state.series, code, survey.seen.get(number, {}), survey.others)
+
+    def _found_with(self, rows: Mapping[int, int]) -> dict[int, WindowRecord]:
+        """For windows in which the table was found to have rows."""
+        seen, stop = self.survey.seen, self.survey.numbers.stop
+        starts = [min((n for n in seen if key in seen[n]), default=stop) for key in self.inputs.columns]
+        # If the table starts before an input does, that input's oldest window may be partly gone too.
+        first = min(rows, default=stop)
+        expired_through = max((start for start in starts if start > first), default=first - 1)
+        return {
+            n: self._found(n)._replace(
+                rows=count, expired=n <= expired_through or bool(starts and n not in seen)
+            )
+            for n, count in rows.items()
+        }
 
     def _follow_columns(self, earlier: Mapping[str, Mapping[str, str]]) -> None:
         """A new input, or a new column in one, changes every checksum, and is no reason to build a window."""

@@ -1,4 +1,6 @@
-"""Drives dbt and SQLX projects through random writes, bad rows, edits, cancels and kills, beside a reader.
+"""Drives dbt and SQLX projects through random writes, bad rows, edits, backfills, cancels and kills.
+
+A reader queries the tables meanwhile. `window_model.py` has the part about time windows.
 
 The seed fixes the actions. Where a kill or a cancel lands also depends on the machine's timing.
 """
@@ -16,6 +18,7 @@ from pathlib import Path
 from pipelines.workspace import Workspace
 from tests.support.checked import ORDERS, Mart, dbt_model
 from tests.support.samples import column_tests
+from tests.support.window_model import TOOLS, WindowModel
 
 BATCH = "{{ source('raw', 'refunds') }}"  # one row, which the two logs append with no key and no filter
 NOT_NULL = ("amount", ["not_null"])
@@ -31,6 +34,7 @@ from = "db/mart/whole"
 key = ["id"]
 """
 LOGS = [("db", "log"), ("db", "x_log")]
+WINDOWED = [("db", name) for name in TOOLS]
 TABLES = [("db", name) for name in ("whole", "keyed", "shown", "copy", "x_whole", "x_keyed")] + [
     ("far", "copy")
 ]
@@ -45,13 +49,15 @@ class Simulation:
         self.counts, self.history, self.seconds = Counter(), [], 1.0
         self.mart.sql("create table raw.refunds as select 1::bigint as id, 1::bigint as amount")
         self._write_projects()
+        self.windows = WindowModel(self.mart, seed)
         config = (
             (project.root / "pipelines.toml")
             .read_text()
             .replace('schema = "mart"', 'schema = "mart"\nengine = "db"')
         )
         project.write({"pipelines.toml": config + TRANSFERS})
-        self.engines = {name: Workspace.load(project.root, "prod").engine(name) for name in ("db", "far")}
+        self.workspace, self.windows.sql = Workspace.load(project.root, "prod"), self.sql
+        self.engines = {name: self.workspace.engine(name) for name in ("db", "far")}
 
     def _write_projects(self):
         gone = f"delete from {{{{ this }}}} where id not in (select id from {ORDERS})"
@@ -135,14 +141,18 @@ class Simulation:
         change = self.random.choice(["update mart.copy set amount = -1", "delete from mart.copy"])
         self.sql(f"{change} where id % 2 = 0", self.random.choice(["db", "far"]))
 
-    def run(self, verb, meanwhile=None):
+    def run(self, verb, meanwhile=None, backfill=None):
         seconds, started = self.random.uniform(0, self.seconds), time.monotonic()
-        self.history.append(f"{verb} {seconds:.3f}")
-        print(verb, seconds, file=self._server.stdin, flush=True)
+        span = (backfill.start, backfill.stop) if backfill else ()
+        self.history.append(f"{verb} {seconds:.3f} {span}")
+        print(verb, seconds, *span, file=self._server.stdin, flush=True)
         if meanwhile:
+            self.windows.note_run(is_complete=False)
             time.sleep(seconds / 2)
             meanwhile()
+            self.windows.add()
         status = int(self._server.stdout.readline())
+        self.windows.note_run(is_complete=status in (0, 1) and not meanwhile, backfill=backfill)
         assert status in {"kill": (0, 1, -signal.SIGKILL), "cancel": (0, 1, 3), "sync": (0, 1)}[verb], status
         self.counts[{-signal.SIGKILL: "kills", 3: "cancels", 1: "rejected syncs", 0: "syncs"}[status]] += 1
         if verb == "sync":
@@ -151,7 +161,10 @@ class Simulation:
 
     def sync(self):
         status, is_bad = self.run("sync"), self.is_bad_batch or None in self.orders.values()
-        assert status == is_bad, status and (self.project.root / "problems.txt").read_text()
+        has_bad_window = self.windows.compare(self.engines["db"].query, self.workspace)
+        assert status == (is_bad or has_bad_window), (
+            status and (self.project.root / "problems.txt").read_text()
+        )
         if not is_bad:
             self.synced_batches.add(self.batch)
             self._compare_with_the_model()
@@ -163,13 +176,16 @@ class Simulation:
         others = [self.delete_orders, self.write_bad_row, self.mend, self.write_to_a_copy, self.edit]
         for action in self.random.choices(others, [4, 3, 6, 3, 1], k=self.random.randrange(3)):
             action()
+        for _ in range(2):
+            self.windows.change()
+        backfill = self.windows.some_years() if self.windows.random.random() < 0.3 else None
         way = "kill" if self.random.random() < kill_share else self.random.choice(["cancel", "busy", "quiet"])
         if way == "busy":
             self.run("sync", self.random.choice([self.write_order, self.next_batch, self.write_bad_row]))
-        elif way != "quiet":
-            self.run(way)
+        elif way != "quiet" or backfill:
+            self.run("sync" if way == "quiet" else way, backfill=backfill)
         if way == "kill" and self.random.random() < 0.5:  # the recovery may be killed too
-            self.run(way)
+            self.run(way, backfill=backfill)
         self.sync()
 
     # What must hold
@@ -192,7 +208,7 @@ class Simulation:
     def _read_until(self, stopped, faults):
         try:
             while not stopped.wait(0.2):
-                for engine, tables in (("db", [*TABLES[:-1], *LOGS]), ("far", TABLES[-1:])):
+                for engine, tables in (("db", [*TABLES[:-1], *LOGS, *WINDOWED]), ("far", TABLES[-1:])):
                     with self.engines[engine].session():
                         for table in tables:
                             rows = self.rows(*table)
@@ -220,6 +236,7 @@ class Simulation:
             try:
                 yield self
                 self.mend()
+                self.windows.mend()
                 self.sync()
             except AssertionError as error:
                 error.add_note("The last actions:\n" + "\n".join(self.history[-15:]))
@@ -233,6 +250,7 @@ class Simulation:
             for engine in self.engines:
                 self.sql("drop schema mart cascade; drop schema pipelines_state cascade", engine)
             self.synced_batches.clear()
+            self.windows.forget()
             self.sync()
         for engine in self.engines.values():
             engine.close()

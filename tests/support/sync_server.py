@@ -1,7 +1,8 @@
 """Runs `sync` in a forked child for each line of input, so that a run costs no imports and no parsing.
 
-A line is "sync", or "kill" or "cancel" with the seconds after which to do that. The reply is the child's
-exit status: 0 for success, 1 for a failed step, 3 for a cancelled run, and negative for a kill.
+A line is "sync", or "kill" or "cancel" with the seconds after which to do that. Two times after those make
+the run a backfill. The reply is the child's exit status: 0 for success, 1 for a failed step, 3 for a
+cancelled run, and negative for a kill.
 """
 
 import os
@@ -14,15 +15,16 @@ import traceback
 import pipelines.tools.transfer.builder  # noqa: F401
 from pipelines.core.builder import RunContext
 from pipelines.core.errors import Cancelled
-from pipelines.core.requests import sync_request
+from pipelines.core.requests import backfill_request, sync_request
+from pipelines.core.windows import Span
 from pipelines.execution.builders import StepGroup
 from pipelines.execution.executor import Execution
 from pipelines.workspace import LiveWorkspace, Workspace
 
 
-def sync(workspace, cancel_after):
+def sync(workspace, cancel_after, span):
     workspace._engines.clear()  # file locks do not survive a fork
-    execution = Execution(workspace, sync_request(workspace.graph))
+    execution = Execution(workspace, backfill_request(workspace.graph, sync_request(workspace.graph), span))
     if cancel_after is not None:
         threading.Timer(cancel_after, execution.cancel).start()
     try:
@@ -37,7 +39,7 @@ def sync(workspace, cancel_after):
 def main():
     live, warm = LiveWorkspace(Workspace.load(env="prod")), None
     for line in sys.stdin:
-        verb, seconds = line.split()
+        verb, seconds, *times = line.split()
         if (workspace := live.current()) is not warm:
             warm, run = workspace, RunContext(workspace, workspace.names(create=False), "warm-up", print)
             for group in set(map(StepGroup.of, workspace.graph.needs)):
@@ -45,7 +47,8 @@ def main():
         ended, alive = os.pipe()
         if not (child := os.fork()):
             try:
-                os._exit(sync(workspace, float(seconds) if verb == "cancel" else None))
+                span = Span.parse(*times) if times else None
+                os._exit(sync(workspace, float(seconds) if verb == "cancel" else None, span))
             except BaseException:
                 traceback.print_exc()
                 os._exit(2)

@@ -56,6 +56,16 @@ pre_operations {{
 {query} WHERE happened >= window_start AND happened < window_end"""
 
 
+def flags_of(workspace, model):
+    """The labels of the windows that are out of date, by the reason."""
+    node = workspace.graph.nodes[f"db/mart/{model}"]
+    record = StepRecords(workspace, workspace.names(create=False)).read([node])[node]
+    found = {}
+    for number, flag in sorted(WindowState.of(record.windows).flagged.items()):
+        found.setdefault(str(flag), []).append(node.windows.label(number))
+    return found
+
+
 class Windows(Listener):
     """A run returns the labels of the windows that it wrote, by model."""
 
@@ -126,14 +136,7 @@ class Windows(Listener):
         return written
 
     def flags(self, model):
-        """The labels of the windows that are out of date, by the reason."""
-        workspace = self.project.workspace
-        node = workspace.graph.nodes[f"db/mart/{model}"]
-        record = StepRecords(workspace, workspace.names(create=False)).read([node])[node]
-        found = {}
-        for number, flag in sorted(WindowState.of(record.windows).flagged.items()):
-            found.setdefault(str(flag), []).append(node.windows.label(number))
-        return found
+        return flags_of(self.project.workspace, model)
 
     def log(self, line):
         self.lines.append(line)

@@ -1,5 +1,6 @@
 """Change detection on PostgreSQL, which needs no trigger, cursor or replication slot."""
 
+import re
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -51,6 +52,7 @@ FROM (SELECT %(snapshot)s::pg_snapshot) earlier (before), LATERAL (
   SELECT pg_snapshot_xmax(before)::text::bigint, pg_snapshot_xmax(pg_current_snapshot())::text::bigint
 ) bounds (first, last)
 """
+_INSTANT = re.compile(r"timestamp(\(\d\))? with time zone")
 _OWN_IDS = """
 SELECT transactionid::text::bigint AS id FROM pg_locks
 WHERE pid = pg_backend_pid() AND locktype = 'transactionid' AND pg_current_xact_id_if_assigned() IS NOT NULL
@@ -111,7 +113,11 @@ class PostgresSignals(Signals):
 
     def row_checksum(self, columns: Mapping[str, str]) -> str:
         """Of values, and not of row versions, so that a table which is loaded again touches no window."""
-        return f"hashtextextended(ROW({', '.join(map(self.engine.quote, columns))})::text, 0)"
+        values = (
+            self.engine.quote(name) + " AT TIME ZONE 'UTC'" * bool(_INSTANT.fullmatch(kind))
+            for name, kind in columns.items()  # a time's text would depend on the session
+        )
+        return f"hashtextextended(ROW({', '.join(values)})::text, 0)"
 
     def commits(self) -> str:
         return self.engine.query(f"SELECT concat({_SERVER}, ' ', pg_current_snapshot()) AS at")[0]["at"]

@@ -270,15 +270,17 @@ class ManifestReader:
         code = "\n".join([code, *self._hasher.macros_called_by(code)])
         inputs = {}
         for parent in self._parents(unique_id):
-            if (time := event_time(self._resources[parent])) and not (
-                is_microbatch and is_read_whole(code, self._resources[parent])
+            if (time := event_time(self._resources[parent])) and not is_read_whole(
+                code, self._resources[parent]
             ):
                 # An ephemeral model has no table, so the tables under it stand for it.
                 under = {
                     id_ for each in self._inlined(parent) for id_ in self._parents(each)
                 } & self.keys.keys()
                 for id_ in [parent] if parent in self.keys else sorted(under):
-                    inputs[self.keys[id_]] = event_time(self._resources[id_]) or time
+                    # Among several, a column of that name may be a dimension's, and mean another time.
+                    if own := event_time(self._resources[id_]) or (time if len(under) == 1 else ""):
+                        inputs[self.keys[id_]] = own
         inputs.pop(self.keys[unique_id], None)
         can_replace = self._backend.replaces_windows
         return windowing_of(

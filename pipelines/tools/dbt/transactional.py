@@ -55,9 +55,12 @@ class TransactionalBackend(DbtBackend):
             draft.is_disposable = self.session.runner.holds_failures
             with self._lent(draft) as connection:
                 built = self._run_model(node, attempt, inside)
-            if connection.postponed:
-                built = replace(built, detail={**built.detail, "postponed": connection.postponed})
-            hooks_follow = bool(connection.postponed) or (
+            postponed = connection.postponed
+            if attempt.batch and not attempt.batch.is_first:  # those of every window follow the last
+                postponed = list(dict.fromkeys([*attempt.detail.get("postponed", ()), *postponed]))
+            if postponed:
+                built = replace(built, detail={**built.detail, "postponed": postponed})
+            hooks_follow = bool(postponed) or (
                 self.runs_hooks_outside and inside["post_hook"] != config.post_hook
             )
             return draft.publish(replace(built, hooks_follow=hooks_follow))

@@ -8,6 +8,8 @@ from pipelines.core.errors import UsageError
 from pipelines.core.windows import Windowing, parse_time
 from pipelines.tools.dbt.code_hashes import Props
 
+_COMMENTS = re.compile(r"\{#.*?#\}", re.DOTALL)
+
 
 def event_time(props: Props) -> str:
     """A node's time column as dbt writes it, in quotes if the project asks for them."""
@@ -48,7 +50,7 @@ def windowing_of(
         zone="UTC" if is_microbatch else str(meta.get("pipelines_time_zone") or "UTC"),
         inputs=inputs,
         is_microbatch=is_microbatch,
-        is_independent=not re.search(r"\bthis\b", props["raw_code"])
+        is_independent=not re.search(r"\bthis\b", _COMMENTS.sub("", code))
         if is_independent is None
         else bool(is_independent),
         full_refresh=config.get("full_refresh"),

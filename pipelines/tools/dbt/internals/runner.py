@@ -227,8 +227,9 @@ class NodeRunner:
 
     def _results_for_hooks(self) -> dict[str, Any]:
         """As in dbt, each node has one result, although we may have had dbt run it in several steps."""
-        ran = (result for result in self._task.node_results if result.thread_id != "main")
-        results = list({result.node.unique_id: result for result in ran}.values())
+        ran = [result for result in self._task.node_results if result.thread_id != "main"]
+        failed_windows = (r for r in ran if r.status == "error" and getattr(r.node, "batch", None))
+        results = list({result.node.unique_id: result for result in (*ran, *failed_windows)}.values())
         passed = (r.node for r in results if r.status not in ("error", "fail", "skipped"))
         schemas = sorted({(node.database, node.schema) for node in passed if node.is_relational}, key=str)
         names = list(dict.fromkeys(name for _, name in schemas))
