@@ -3,7 +3,6 @@
 import re
 import socket
 import sys
-from contextlib import suppress
 
 import uvicorn
 from fakesnow.cursor import FakeSnowflakeCursor
@@ -22,13 +21,13 @@ def execute(self, command, *arguments, **options):
     command = re.sub(r"(?i)(create\s+or\s+replace)\s+temporary\b", r"\1", command)
     if "DBT_INTERNAL_SOURCE" in command:  # fakesnow's MERGE cannot tell whose columns a bare VALUES names
         command = re.sub(r'\bvalues\s*\("[^)]*\)', from_the_source, command)
+    if re.match(r"(?is)\s*(/\*.*?\*/\s*)?(begin|commit)\b", command):  # and it fails within a transaction
+        command = "select 1"
     try:
         return stock_execute(self, command, *arguments, **options)
+    except ProgrammingError:
+        raise
     except Exception as error:
-        with suppress(Exception):  # in DuckDB, an error spoils the rest of its transaction
-            self._duck_conn.rollback()
-        if isinstance(error, ProgrammingError):
-            raise
         # fakesnow would answer with a 500, which the client retries without end.
         raise ProgrammingError(msg=repr(error), errno=9999, sqlstate="99999") from None
 
