@@ -21,7 +21,8 @@ def execute(self, command, *arguments, **options):
     command = re.sub(r"(?i)(create\s+or\s+replace)\s+temporary\b", r"\1", command)
     if "DBT_INTERNAL_SOURCE" in command:  # fakesnow's MERGE cannot tell whose columns a bare VALUES names
         command = re.sub(r'\bvalues\s*\("[^)]*\)', from_the_source, command)
-    if re.match(r"(?is)\s*(/\*.*?\*/\s*)?(begin|commit)\b", command):  # and it fails within a transaction
+    bare = re.sub(r"(?s)/\*.*?\*/|--[^\n]*|[\s;]", "", command).lower()
+    if bare in ("begin", "commit"):  # its MERGE also fails within a transaction
         command = "select 1"
     try:
         return stock_execute(self, command, *arguments, **options)
