@@ -128,7 +128,7 @@ class _Write:
         self._moved: Sequence[int] = ()
         self._displaced: Sequence[int] | None = None
         self._held = ExitStack()
-        self._has_turn = False
+        self._has_turn = self._is_staged = False
         self._committed: tuple[Record, dict[int, WindowRecord]] | None = None
 
     def run(self) -> None:
@@ -175,10 +175,13 @@ class _Write:
             self._has_turn = True
 
     def _before_statement(self, tokens: Sequence[Token]) -> None:
-        if tokens and tokens[0].word not in _ONLY_READ:
+        """Once its rows are staged, dbt reads the table's columns, which another window may be changing."""
+        verb, staging = tokens[0].word if tokens else "SELECT", dbt_staging(tokens)
+        if self._is_staged or verb not in _ONLY_READ:
             self._take_turn()
-        if tokens and tokens[0].word in _MERGES and (staging := dbt_staging(tokens)):
+        if staging and verb in _MERGES:
             self._before_merging(staging)
+        self._is_staged |= bool(staging) and verb == "CREATE" and any(t.word == "SELECT" for t in tokens)
 
     def _before_merging(self, staging: str) -> None:
         self._take_turn()

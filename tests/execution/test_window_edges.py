@@ -6,6 +6,7 @@ from tests.support.windows import DAYS, EVENTS, IN_WINDOW, SOURCES, Windows, con
 
 EVERY = [day(ago) for ago in range(DAYS, -1, -1)]
 OPT_IN = {"meta": {"pipelines_window": "day"}}
+WIPE = "{% macro wipe() %}{% do run_query('delete from mart.daily') %}{% endmacro %}"
 UNIQUE = "models: [{name: daily, columns: [{name: id, data_tests: [unique]}]}]"
 
 
@@ -129,8 +130,28 @@ def test_a_dimension_is_not_followed_by_a_time_that_is_not_the_windows(local):
 
 def test_what_dbts_own_command_wrote_with_other_code_is_replaced(local):
     local.models(daily=local.microbatch(f"select *, {{{{ var('n', 1) }}}} as n from {EVENTS}")).add((1, 0))
-    local.sync()
+    local.write({"shop/macros/wipe.sql": WIPE}).sync()
     local.project.close()
     local.project.cli("dbt", "run", "--vars", "{n: 2}")
     assert local.sql("select n from mart.daily") == [(2,)]
     assert (local.sync(), local.sql("select n from mart.daily")) == ({"daily": EVERY[-2:]}, [(1,)])
+    local.project.close()
+    local.project.cli("dbt", "run-operation", "wipe")
+    assert (local.ids("daily"), local.sync(), local.ids("daily")) == ([], {"daily": EVERY[-2:]}, [1])
+
+
+def test_windows_side_by_side_may_each_add_the_same_column(server):
+    is_later = f"model.batch and model.batch.event_time_start | string > '{day(5)}'"
+    more = f"{{% if {is_later} %}}, 5 as five{{% endif %}}"
+    query = f"select *, pg_sleep(0.1)::text as slept {more} from {EVENTS}"
+    server.write({"shop/models/daily.yml": UNIQUE}).add(*((ago, ago) for ago in range(DAYS + 1)))
+    server.models(daily=server.microbatch(query, on_schema_change="append_new_columns"))
+    assert server.sync() == {"daily": EVERY}
+    assert server.sql("select count(*), count(five) from mart.daily") == [(7, 6)]
+
+
+def test_on_run_end_hooks_are_told_of_a_failed_window(local):
+    hook = "create table raw.log as select '{{ results[0].status }}' as status"
+    local.write({"shop/dbt_project.yml": f'name: shop\non-run-end: "{hook}"'}).add((1, 3))
+    local.models(daily=local.microbatch(f"select *, error('no ' || id) as e from {EVENTS}")).sync(ok=False)
+    assert local.sql("from raw.log") == [("error",)]
