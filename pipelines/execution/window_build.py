@@ -50,7 +50,7 @@ class WindowedBuild:
         self._reading = reading
         self._windows = windows = ModelWindows(run, outcomes.observed, node)
         self._windowing, self._survey = windows.windowing, windows.survey
-        self._recorder = recorder = WindowRecorder(run, outcomes, builder, node, reading, windows)
+        self._recorder = recorder = WindowRecorder(run, outcomes, builder, reading, windows)
         self._checks = checks = PublishChecks(run, builder, node, own_checks)
         self._writer = WindowWriter(run, outcomes, builder, node, claim, reading, windows, recorder, checks)
         self._is_only_one_due = self._has_baseline = False

@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from pipelines.core.builder import Builder, Built, RunContext
-from pipelines.core.graph import Node
 from pipelines.core.implicit import InputKind, input_named, repeated_version
 from pipelines.core.records import MODEL_HOOKS, PROJECT_HOOKS, Record
 from pipelines.core.window_plan import Flag, Seen, WindowRecord, WindowState
@@ -24,13 +23,12 @@ class WindowRecorder:
         run: RunContext,
         outcomes: Outcomes,
         builder: Builder,
-        node: Node,
         reading: StepReading,
         windows: ModelWindows,
     ) -> None:
         self._outcomes = outcomes
         self._observed = observed = outcomes.observed
-        self._node = node
+        self._node = node = windows.node
         self._reading = reading
         self._windows = windows
         self._survey = windows.survey

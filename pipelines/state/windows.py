@@ -27,7 +27,7 @@ class ModelWindows:
         assert node.windows
         self.windowing = windowing = node.windows
         self._names = run.names
-        self._node = node
+        self.node = node
         self._observed = observed
         self._engine = run.workspace.engine(node.engine)
         self.now = windows.now()
@@ -91,14 +91,14 @@ class ModelWindows:
 
     def _wants_full_refresh(self, run: RunContext) -> bool:
         own_choice = self.windowing.full_refresh
-        is_wanted = self._observed.record(self._node).creating or run.refreshes(self._node)
+        is_wanted = self._observed.record(self.node).creating or run.refreshes(self.node)
         return is_wanted if own_choice is None else own_choice
 
     def _rests_on_estimate(self) -> bool:
         observed, graph = self._observed, self._observed.graph
         return observed.is_quick and any(
             key in observed.estimated or observed.record(graph.nodes[key]).estimated
-            for key in graph.through_views(self._node.deps)
+            for key in graph.through_views(self.node.deps)
         )
 
     def _begin_backfill(self, asked: range) -> None:
@@ -128,13 +128,11 @@ class ModelWindows:
 
     def parts(self, records: Mapping[int, WindowRecord]) -> Parts:
         """As they are stored."""
-        return {
-            self._node: {f"window:{self._node.key}:{n}": record.encode() for n, record in records.items()}
-        }
+        return {self.node: {f"window:{self.node.key}:{n}": record.encode() for n, record in records.items()}}
 
     def _read(self, numbers: range) -> dict[int, WindowRecord]:
-        records, schema = self._engine.records, self._names.state_schema(self._node.engine)
-        prefix = f"window:{self._node.key}:"
+        records, schema = self._engine.records, self._names.state_schema(self.node.engine)
+        prefix = f"window:{self.node.key}:"
         if self.is_quick:
             bodies = records.read(schema, [f"{prefix}{number}" for number in numbers])
         else:
@@ -156,7 +154,7 @@ class ModelWindows:
     def _adopt(self) -> None:
         """Takes a table that something else built to be what its inputs give, where it has rows."""
         survey = self.survey
-        if self._observed.why_stale(self._node):
+        if self._observed.why_stale(self.node):
             survey.forced.update(survey.recent)
         filled = self.rows_by_window(survey.numbers)
         empty = {n: self._found(n) for n in survey.numbers if n not in survey.seen}
@@ -176,7 +174,7 @@ class ModelWindows:
 
     def _found(self, number: int) -> WindowRecord:
         """For a window that something else built."""
-        survey, before = self.survey, self._observed.record(self._node)
+        survey, before = self.survey, self._observed.record(self.node)
         code = before.first_code or before.code or survey.code
         return WindowRecord(self.state.series, code, survey.seen.get(number, {}), survey.others)
 
