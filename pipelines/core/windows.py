@@ -74,6 +74,7 @@ class Listed(NamedTuple):
 
     slices: Sequence[Slice]
     is_filtered: bool  # they count the rows of the table under a view, which leaves some out
+    may_lag: bool = False  # they may yet show a write that has been made
 
 
 class SliceQuery(NamedTuple):

@@ -47,6 +47,7 @@ class TimedTable:
         # What a window's scan gave, by the hash of the metadata that the table then had there.
         self.scanned: dict[tuple[int | None, int], Sequence[int] | None] = {}
         self.stamps: dict[int | None, int] = {}  # those hashes, as of the last look
+        self.may_lag = False  # the metadata may yet show a write that has been made
 
     def sums(
         self,
@@ -65,6 +66,7 @@ class TimedTable:
         listed = self._engine.signals.listed_slices(source, query) if isinstance(source, Relation) else None
         if listed is None:
             return self._scan(source, columns, numbers, undated)
+        self.may_lag |= listed.may_lag
         sums = self._by_window(listed.slices, numbers, undated)
         shared = (touched for touched in map(self._windows_of, listed.slices) if len(touched) > 1)
         inexact = sums.keys() if listed.is_filtered or is_rewritten else sums.keys() & chain(*shared)
@@ -157,6 +159,10 @@ class WindowInputs:
         if transfer := self._workspace.config.transfers.get(key):
             return not (transfer.key or transfer.append_only)
         return self._names.graph.nodes[key].kind in ("table", "seed")
+
+    @property
+    def may_lag(self) -> bool:
+        return any(table.may_lag for table in self._tables.values())
 
     def remember(self, records: Mapping[int, WindowRecord]) -> None:
         """Spares the scan of a window whose metadata is as its record has it."""

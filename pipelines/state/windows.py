@@ -218,7 +218,7 @@ class ModelWindows:
         }
         return replace(
             self.state,
-            due=bool(survey.due()),
+            due=bool(survey.due()) or self.inputs.may_lag,  # then the next run looks again
             unsure=bool(survey.forced),
             flags=flag_ranges(unseen | survey.flagged()),
         )

@@ -26,6 +26,11 @@ _SECONDS_IF_UNCHANGED = 60  # and where it shows none, as after the edit of a de
 _TABLE = ""  # in a bookmark, the entry for the table itself
 
 
+def may_still_lag(age: float | None) -> bool:
+    """Given the age that comes with a listing."""
+    return age is not None and age < _SECONDS_IF_UNCHANGED
+
+
 class ChangedPartitions:
     """Follows one large table that is partitioned by a column."""
 
@@ -66,7 +71,7 @@ class ChangedPartitions:
             return None
         listed = {partition: stored.rows for partition, stored in listing.items()}
         changed |= _differing(self.counted(listing, changed), listed)
-        may_lag = age is not None and age < _SECONDS_IF_UNCHANGED
+        may_lag = may_still_lag(age)
         if may_lag and not changed:
             return None
         if len((ranges := self._partitions.ranges(changed)).bounds) > MOST_PARTITIONS:

@@ -12,7 +12,7 @@ from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Relation
 from pipelines.core.windows import DAY, Listed, Slice, SliceQuery
 from pipelines.engines.bigquery.catalog import is_wildcard
-from pipelines.engines.bigquery.changed_partitions import ChangedPartitions
+from pipelines.engines.bigquery.changed_partitions import ChangedPartitions, may_still_lag
 from pipelines.engines.bigquery.engine import BigQueryEngine
 from pipelines.engines.bigquery.partitions import Partitions
 from pipelines.engines.bigquery.row_views import RowView, row_view
@@ -34,10 +34,10 @@ def listed_slices(engine: BigQueryEngine, relation: Relation, query: SliceQuery)
     if is_wildcard(view.relation):
         if column != "_table_suffix":
             return None
-        parts = list(_shards(engine, view.relation))
+        parts, may_lag = list(_shards(engine, view.relation)), False
     elif layout and column.upper() in ([layout.field.upper()] if layout.field else PSEUDO_COLUMNS):
         try:
-            parts = list(_partitions(engine, view))
+            parts, may_lag = _partitions(engine, view)
         except EngineError as error:  # a passing fault must not change the kind of signal
             if "Access Denied" in str(error):
                 return None
@@ -54,23 +54,27 @@ def listed_slices(engine: BigQueryEngine, relation: Relation, query: SliceQuery)
         if start is not None and seconds < DAY and (is_date or column == "_partitiondate"):
             start, seconds = start - start % DAY, DAY
         slices.append(Slice(start, seconds, rows, int(fingerprint(made, span, rows, metadata)[:12], 16)))
-    return Listed(slices, is_filtered=bool(view.filters))
+    return Listed(slices, is_filtered=bool(view.filters), may_lag=may_lag)
 
 
-def _partitions(engine: BigQueryEngine, view: RowView) -> Iterator[_Part]:
+def _partitions(engine: BigQueryEngine, view: RowView) -> tuple[list[_Part], bool]:
+    """With whether their listing may lag behind the table."""
     table = view.table
     if not (table.num_rows or table.streaming_buffer):
-        return
+        return [], False
     partitions = Partitions(engine, view.relation, table, table.time_partitioning.field or INGESTION_TIME)
     changes = ChangedPartitions(engine, view.relation, partitions)
-    listing, _ = changes.settled_listing()
+    listing, age = changes.settled_listing()
     counts = {partition: stored.rows for partition, stored in listing.items()}
     # A streamed row has no ingestion time until it leaves the buffer.
     if table.time_partitioning.field and (table.streaming_buffer or sum(counts.values()) != table.num_rows):
         counts = changes.counted(listing, set())
-    for partition, rows in counts.items():
-        if partition == "__NULL__" or partition.isdigit():
-            yield partitions.span(partition) if partition.isdigit() else None, rows, listing.get(partition)
+    parts: list[_Part] = [
+        (partitions.span(partition) if partition.isdigit() else None, rows, listing.get(partition))
+        for partition, rows in counts.items()
+        if partition == "__NULL__" or partition.isdigit()
+    ]
+    return parts, may_still_lag(age)
 
 
 def _shards(engine: BigQueryEngine, wildcard: Relation) -> Iterator[_Part]:

@@ -336,3 +336,14 @@ def test_windows_of_a_translated_project(project):
     assert [team.ids(model) for model in models] == [[1, 2, 3, 4]] * 4
     assert team.build(day(3), day(2)) == each([day(3)], *models)
     assert [team.ids(model) for model in models] == [[2, 3, 4]] * 4
+
+
+def test_an_update_that_the_listing_shows_late_is_built_with_no_further_write(team, monkeypatch):
+    team.models(daily=team.microbatch(**BY_DAY, begin=day(1), lookback=0)).add((1, 1))
+    team.sync()
+    listed = Partitions.of(team.project.workspace.engine("db"), Relation("raw", "events")).listed()[0]
+    team.sql("update raw.events set amount = 5 where id = 1")
+    with monkeypatch.context() as patch:
+        patch.setattr(Partitions, "listed", lambda self: (listed, datetime.now(UTC)))
+        assert team.sync() == {}
+    assert team.sync() == {"daily": [day(1)]}
