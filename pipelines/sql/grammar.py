@@ -16,7 +16,7 @@ from pipelines.sql.tokens import string_value
 _HARMLESS = (
     "ABORT", "ATTACH", "BREAK", "CHECKPOINT", "CLOSE", "CONTINUE", "DEALLOCATE", "DETACH", "DISCARD", "FLUSH",
     "INSTALL", "ITERATE", "LEAVE", "LISTEN", "NOTIFY", "RAISE", "RELEASE", "RESET", "SAVEPOINT", "UNLISTEN",
-    "USE", "WAIT",
+    "UNSET", "USE", "WAIT",
 )
 _EVALUATING = ("ASSERT", "DESC", "DESCRIBE", "FETCH", "MOVE", "RETURN", "SUMMARIZE", "UNTIL")
 _TRANSACTION_WORDS = frozenset((
@@ -24,8 +24,8 @@ _TRANSACTION_WORDS = frozenset((
     "REPEATABLE", "SERIALIZABLE", "TRANSACTION", "UNCOMMITTED", "WORK", "WRITE", ",",
 ))
 _MODIFIERS = TEMPORARY | {
-    "DYNAMIC", "EXTERNAL", "GLOBAL", "LOCAL", "RECURSIVE", "SEARCH", "SECURE", "SNAPSHOT", "TRANSIENT",
-    "UNIQUE", "UNLOGGED", "VECTOR",
+    "DYNAMIC", "EXTERNAL", "GLOBAL", "HYBRID", "ICEBERG", "LOCAL", "RECURSIVE", "SEARCH", "SECURE",
+    "SNAPSHOT", "STREAMING", "TRANSIENT", "UNIQUE", "UNLOGGED", "VECTOR",
 }
 # What lives in a schema. A kind comes before any that is its first word.
 _KINDS = (
@@ -37,7 +37,10 @@ _KINDS = (
 # What is kept on a table, and is named with `name ON table`.
 _ON_A_TABLE = ("CONSTRAINT", "POLICY", "ROW ACCESS POLICY", "RULE", "TRIGGER")
 # Clauses of CREATE and ALTER that name one more object, which they change too.
-_JOINING = ("ATTACH PARTITION", "DETACH PARTITION", "INHERIT", "PARTITION OF", "SWAP WITH")
+_JOINING = (
+    "APPEND FROM", "ATTACH PARTITION", "DETACH PARTITION", "INHERIT", "PARTITION OF", "SWAP WITH", "TO TABLE",
+    "WITH TABLE",
+)
 _OUTSIDE_SCHEMAS = (
     "DATABASE", "FOREIGN DATA", "FOREIGN SERVER", "LANGUAGE", "LARGE OBJECT", "PARAMETER", "TABLESPACE",
 )
@@ -90,7 +93,7 @@ class Grammar(QueryGrammar):
 
     def _create(self, depth: int) -> None:
         reader = self.reader
-        reader.accept("OR REPLACE")
+        reader.accept("OR REPLACE", "OR ALTER", "OR REFRESH")
         is_temporary = bool(reader.accept_all(_MODIFIERS) & TEMPORARY)
         kind = reader.expect("SCHEMA", "EXTENSION", *_ON_A_TABLE[1:], *_KINDS)
         is_concurrent = reader.accept("CONCURRENTLY")
@@ -285,7 +288,7 @@ class Grammar(QueryGrammar):
         self.target(kind="SCHEMA" if kind == "SCHEMA" else "OBJECT")
 
     def _refresh(self, depth: int) -> None:
-        self.reader.expect("MATERIALIZED VIEW", "TABLE")
+        self.reader.expect("MATERIALIZED VIEW", "STREAMING TABLE", "TABLE")
         self.reader.accept("CONCURRENTLY")
         self.target()
         self.query(depth)
