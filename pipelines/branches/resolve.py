@@ -26,6 +26,7 @@ class BranchResolver:
         self._workspace = workspace
         # The names, what they are valid for, whether their schemas were created, and when to look again.
         self._known: tuple[Names, object, bool, float] | None = None
+        self._period: float | None = None
 
     def names(self, *, create: bool) -> Names:
         config = self._workspace.config
@@ -35,9 +36,13 @@ class BranchResolver:
                 refuse_protected(config)
             return Names(config, self._workspace.graph)
         valid_for = owner, _last_clean(config)
+        # Watchers ask all the time. They must wake a billed warehouse only when its other looks do.
+        quiet = max((engine.capabilities.quiet_seconds for engine in config.engines.values()), default=0)
+        period = time.time() // quiet if quiet else None
         if self._known:
             names, was_valid_for, created, expires = self._known
-            if was_valid_for == valid_for and (created or not create) and time.monotonic() < expires:
+            is_recent = time.monotonic() < expires or (not create and quiet and period == self._period)
+            if was_valid_for == valid_for and (created or not create) and is_recent:
                 return names
         names = branch_names(self._workspace, owner, create=create)
         if config.defer:
@@ -45,6 +50,7 @@ class BranchResolver:
         billed = any(engine.capabilities.billed for engine in config.engines.values())
         seconds = _RECHECK_BILLED_SECONDS if billed else _RECHECK_SECONDS
         self._known = names, valid_for, create, time.monotonic() + seconds
+        self._period = period
         return names
 
 

@@ -16,8 +16,6 @@ from pipelines.state.observer import Observer
 from pipelines.state.records import StepRecords
 from pipelines.workspace import Workspace
 
-NOTHING_DUE = Decision(None, "No table is due for the clock.")
-
 
 def clocked_assets(config: Config, graph: Graph) -> set[str]:
     """The assets that read the clock, and their descendants."""
@@ -40,7 +38,7 @@ def decide_by_clock(
     InputReader(workspace, names, recorded).look(steps, only=CLOCK)
     due = [step.id for step in steps if any(read.kind in CLOCK for read in recorded.changed_implicit(step))]
     if not due:
-        return NOTHING_DUE
+        return Decision(None, "No table is due for the clock.")
     planner = Planner(names, sync_request(graph, graph.downstream(due) & set(keys)))
     observed, now = Observer(workspace, names).observe(planner.scope, quick=True), time.time()
     plan = planner.plan(observed, now=now)

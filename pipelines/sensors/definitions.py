@@ -26,12 +26,12 @@ from pipelines.core.graph import Node, Step
 from pipelines.core.naming import Names
 from pipelines.dagster_internals.definitions import is_standard
 from pipelines.dagster_internals.sensors import location_graph, location_of_sensor
-from pipelines.sensors.clock import NOTHING_DUE, clocked_assets, decide_by_clock
+from pipelines.sensors.clock import clocked_assets, decide_by_clock
 from pipelines.sensors.freshness import FreshnessReporter
 from pipelines.sensors.heartbeat import ALWAYS_WITH_WORKER, live_worker, offer_to_worker, worker_problem
 from pipelines.sensors.in_flight import busy_steps
 from pipelines.sensors.merged import MergedAssets, is_owned_by_team
-from pipelines.sensors.pacing import Rest
+from pipelines.sensors.pacing import RestingAssets
 from pipelines.sensors.recovery import decide_after_fix, unfed_assets
 from pipelines.sensors.run_requests import asset_key
 from pipelines.sensors.staleness import PausedStreams
@@ -42,6 +42,7 @@ _STATUS_SECONDS = 10
 _SECONDS_PER_STREAM = 4
 _OTHER_SOURCES_SECONDS = 60
 _RECOVERY_SECONDS, _BILLED_RECOVERY_SECONDS = 15, 300
+_RESTING = "Nothing was due at the last look, and another would wake the warehouse."
 
 
 def build_sensors(live: LiveWorkspace) -> list[SensorDefinition]:
@@ -180,8 +181,8 @@ def _stream_sensor(live: LiveWorkspace, key: str, name: str) -> SensorDefinition
 
 
 def _clock_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefinition:
-    defined, engines = live.loaded.graph, live.loaded.config.engines
-    rest = Rest(min(engines[defined.nodes[key].engine].capabilities.quiet_seconds for key in keys), after=1)
+    defined = live.loaded.graph
+    rest = RestingAssets(live.loaded.config, defined, keys, after=1)
 
     @sensor(
         name="clock",
@@ -194,13 +195,12 @@ def _clock_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefinitio
     )
     def clock(context: SensorEvaluationContext) -> RunRequest | SkipReason:
         with _plain_errors():
-            if rest.is_resting:
-                return SkipReason("Nothing was due at the last look, and another would wake the warehouse.")
-            workspace = live.current()
+            if not (due := rest.due(workspace := live.current())):
+                return SkipReason(_RESTING)
 
             def plan(held: Collection[str]) -> Decision:
-                decision = decide_by_clock(workspace, keys, partial(_busy, context, workspace, held))
-                rest.note(None if decision == NOTHING_DUE else object())
+                decision = decide_by_clock(workspace, due, partial(_busy, context, workspace, held))
+                rest.note(due, decision.request.assets if decision.request else ())
                 if request := decision.request:
                     request = replace(request, checks=request.checks & defined.checks.keys())
                 return Decision(request, decision.reason)
@@ -213,6 +213,7 @@ def _clock_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefinitio
 def _recovery_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefinition:
     defined, engines = live.loaded.graph, live.loaded.config.engines
     is_billed = any(engines[defined.nodes[key].engine].capabilities.billed for key in keys)
+    rest = RestingAssets(live.loaded.config, defined, keys)
 
     @sensor(
         name="after_a_fix",
@@ -223,11 +224,13 @@ def _recovery_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefini
     )
     def after_a_fix(context: SensorEvaluationContext) -> RunRequest | SkipReason:
         with _plain_errors():
-            workspace = live.current()
+            if not (due := rest.due(workspace := live.current())):
+                return SkipReason(_RESTING)
 
             def plan(held: Collection[str]) -> Decision:
                 busy = partial(_busy, context, workspace, held)
-                decision = decide_after_fix(context.instance, workspace, keys, busy)
+                decision = decide_after_fix(context.instance, workspace, due, busy)
+                rest.note(due, decision.request.assets if decision.request else ())
                 if not (request := decision.request):
                     return decision
                 if new := request.assets - defined.nodes.keys():

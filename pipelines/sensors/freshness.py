@@ -13,7 +13,7 @@ from dagster import (
 )
 
 from pipelines.core.builder import Verdict
-from pipelines.core.errors import EngineError
+from pipelines.core.errors import EngineError, UnreachableError
 from pipelines.core.graph import PYTHON
 from pipelines.dagster_internals.definitions import AssetCheckEvaluation
 from pipelines.dagster_internals.status import carry_over_results
@@ -54,6 +54,8 @@ class FreshnessReporter:
             newest = self._newest_data(instance, workspace)
         except EngineError as error:
             self._stamp = None
+            if not isinstance(error, UnreachableError):  # a query that fails wakes a warehouse too
+                self._rest.note(EngineError)
             if promise:
                 self._publish(
                     instance, key, Verdict(False, message=f"It cannot be reached: {error}", errored=True)

@@ -3,11 +3,11 @@
 import math
 import threading
 import time
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 
 from pipelines.core.config import Config
-from pipelines.core.graph import split_key
+from pipelines.core.graph import Graph, split_key
 from pipelines.core.hints import Hint
 
 _LONGEST_TURN_SECONDS = 2
@@ -166,3 +166,25 @@ class Rest:
         if not (self._seconds and self._looked_at - self._changed_at >= self._after):
             return False
         return time.time() // self._seconds == self._looked_at // self._seconds
+
+
+class RestingAssets:
+    """Rests those of a sensor's assets that are on a billed warehouse, and keeps the others at their pace."""
+
+    def __init__(
+        self, config: Config, graph: Graph, keys: Collection[str], after: float = _REST_AFTER_SECONDS
+    ) -> None:
+        quiet = {key: config.engines[graph.nodes[key].engine].capabilities.quiet_seconds for key in keys}
+        self._keys = set(keys)
+        self._billed = {key for key in keys if quiet[key]}
+        self._rest = Rest(min(filter(None, quiet.values()), default=0), after)
+        self._code: object = None
+
+    def due(self, code: object) -> set[str]:
+        """The assets to look at now. That is all of them after a change of `code`."""
+        is_resting, self._code = self._rest.is_resting and code is self._code, code
+        return self._keys - self._billed if is_resting else self._keys
+
+    def note(self, looked_at: Collection[str], requested: Collection[str]) -> None:
+        if not self._billed.isdisjoint(looked_at):
+            self._rest.note(None if self._billed.isdisjoint(requested) else object())

@@ -67,6 +67,9 @@ class StreamWatch:
         self._seen: tuple[Names, list[Hashable], str | None] | None = None
         self._look_again_at = 0.0
         self._rest = Rest.for_table(config, key)
+        self._signal: str | None = None  # the stream's, at the last full look
+        others = (config.engines[engine] for engine in self.engines if engine != self.engine)
+        self._others_rest = max((each.capabilities.quiet_seconds for each in others), default=0)
         self._large: dict[str, Hint] = {}  # the large tables of the last look
         self._exact = ExactLooks()
         self._exact_names: Names | None = None  # those of the tables that it paces
@@ -97,7 +100,7 @@ class StreamWatch:
         if self._quiet and self._rest.is_resting:
             return self._quiet
         decision = self._decide(busy)
-        self._rest.note((decision.reason, self._seen[-1]) if self._quiet and self._seen else object())
+        self._rest.note(self._signal)  # only new data counts, or the retries of a failure would never rest
         return decision
 
     def _decide(self, busy: Callable[[Names, Collection[Step]], Collection[Step]]) -> Decision:
@@ -113,6 +116,7 @@ class StreamWatch:
         self._quiet = None
         planner, now = Planner(names, self._request), time.time()
         observed, plan = self._look(names, planner, now, commits)
+        self._signal = observed.signals.get(self.key)
         if plan.steps and (taken := busy(names, plan.steps)):
             plan = planner.plan(observed, now=now, busy=taken)
             if not plan.steps:
@@ -130,8 +134,10 @@ class StreamWatch:
             reason = observed.unreadable.get(blocker) or f"{blocker} failed, and will be tried again."
         else:
             reason = f"{self.key} has no new data, and all that it feeds is up to date."
-        self._quiet, self._seen = Decision(None, reason), (names, stamps, observed.signals.get(self.key))
+        self._quiet, self._seen = Decision(None, reason), (names, stamps, self._signal)
         wait = max(_FULL_LOOK_SECONDS, self.min_interval)
+        if self._others_rest and not observed.unreadable:  # a full look would wake another engine's warehouse
+            wait = max(wait, self._others_rest - now % self._others_rest)
         self._look_again_at = min(plan.retry_at or now + wait, now + wait)
         return self._quiet
 

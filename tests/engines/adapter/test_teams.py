@@ -4,6 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace as Plain
 
 import dagster as dg
 import pytest
@@ -14,6 +15,7 @@ from pipelines.core.footprint import Footprint
 from pipelines.core.graph import Relation
 from pipelines.core.windows import SliceQuery, Window
 from pipelines.resources import AdapterResource
+from pipelines.sensors.pacing import RestingAssets
 from pipelines.sensors.watch import StreamWatch
 from pipelines.tools.transfer.bulk import BATCH_BYTES
 from tests.support.samples import TABLE
@@ -100,6 +102,42 @@ def test_a_quiet_stream_lets_a_billed_warehouse_sleep(project, open_database, mo
         assert bool(watch.decide(lambda *_: ()).request) == (minute == 90)
         now[0] += 60
     assert looks == [*range(11), 30, 60, 90]
+
+
+def test_neither_a_failing_model_nor_a_branch_keeps_a_billed_warehouse_awake(
+    project, open_database, monkeypatch
+):
+    db, now = open_database("dbt-postgres", billed=True), [time.time() // 1800 * 1800 + 1800]
+    shop(project, db).write({"shop/models/bad.sql": TABLE + "select oops from {{ ref('Mart') }}"}).env = None
+    monkeypatch.setenv("PIPELINES_BRANCH", "feature")
+    assert not project.sync().ok
+    workspace, awake = project.workspace, set()
+    watch, client = StreamWatch(workspace, f"db/{db.schema}/orders"), workspace.engine("db").client
+    tables, monotonic, start = client.tables, time.monotonic, now[0]
+    monkeypatch.setattr(client, "tables", lambda schema: awake.add(minute) or tables(schema))
+    monkeypatch.setattr(time, "time", lambda: now[0])
+    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + now[0] - start)
+    for minute in range(0, 45, 5):
+        now[0] = start + 60 * minute
+        workspace.names(create=False)  # as the worker does each second
+        if watch.decide(lambda *_: ()).request:
+            assert not project.sync().ok
+            assert "will be tried again" in watch.decide(lambda *_: ()).reason
+    assert awake == {0, 5, 10, 30}
+
+
+def test_a_sensor_rests_only_the_assets_on_a_billed_warehouse(monkeypatch):
+    quiet, now = {"billed": 1800, "free": 0}, [0]
+    engines = {name: Plain(capabilities=Plain(quiet_seconds=seconds)) for name, seconds in quiet.items()}
+    graph = Plain(nodes={name: Plain(engine=name) for name in quiet})
+    rest, looks = RestingAssets(Plain(engines=engines), graph, quiet), []
+    monkeypatch.setattr(time, "time", lambda: now[0])
+    for minute in range(0, 50, 5):
+        now[0] = 60 * minute
+        rest.note(due := rest.due("edited" if minute >= 40 else "first"), requested=["free"])
+        assert "free" in due
+        looks += [minute] * ("billed" in due)
+    assert looks == [0, 5, 10, 30, 40]
 
 
 def test_the_engine_works_while_a_dbt_project_keeps_its_turn_and_leaves_dbts_globals(open_database):
