@@ -1,5 +1,6 @@
 """Where steps' records are stored: in the state schema of the engine that holds the data."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 
 from pipelines.core.engine import Claim, Engine
@@ -11,6 +12,9 @@ from pipelines.core.workspace import WorkspaceView
 
 ASSET_PREFIX = "asset:"
 _MOST_IN_A_WRITE = 1000
+_NOT_PERMITTED = re.compile(
+    r"(permission|access)[ _]?denied|insufficient[ _](privileges|permissions)", re.IGNORECASE
+)
 
 Parts = Mapping[Step, Mapping[str, str]]  # other records, by name, that a step's claim covers
 
@@ -68,7 +72,7 @@ def read_if_permitted(engine: Engine, schema: str, names: Collection[str] | None
     try:
         return engine.records.read(schema, names)
     except EngineError as error:
-        if "permission denied" in str(error).lower() or "access denied" in str(error).lower():
+        if _NOT_PERMITTED.search(str(error)):
             return None
         raise
 

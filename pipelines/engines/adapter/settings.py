@@ -17,8 +17,9 @@ from pipelines.engines.adapter.traits import Traits, known_adapters, traits_of
 _PREFIX = "dbt-"  # asks for the adapter even where its type has an engine of its own
 _KEY_FILES = ("client_private_key", "keyfile", "keytab", "private_key_path", "sslkey")
 _CREDENTIAL = re.compile(
-    r"(^|[_.-])(pass|pwd|pat|creds?|dsn|jwt)($|[_.-])|pass(word|wd|phrase|code)|secret|token|credential|cookie"
-    r"|authorization|headers|(api|access|account|private|auth)[_.-]?key|[_.-]key$|keyfile_json|connection_?str",
+    r"(^|[_.-])(pass|pwd|pat|creds?|dsn|jwt|sas)($|[_.-])|pass(word|wd|phrase|code)|secret|token|credential|cookie"
+    r"|authorization|headers|(api|access|account|private|auth)[_.-]?key|(^|[_.-])key$"
+    r"|keyfile_json|connection_?str",
     re.IGNORECASE,
 )
 _ABOUT_A_CREDENTIAL = re.compile(r"_(path|file|ur[il]|endpoint|type|method|name|ttl|timeout)$", re.IGNORECASE)
@@ -48,6 +49,12 @@ class AdapterSettings(EngineSettings):
     def from_dbt_target(cls, target: dict[str, Any]) -> dict[str, Any]:
         # Spark's `database` can only repeat its schema, which each branch has its own of.
         return {k: v for k, v in target.items() if (target["type"], k) != ("spark", "database")}
+
+    @classmethod
+    def is_path(cls, key: str, value: object) -> bool:
+        if key == "cert" and isinstance(value, str):  # Trino's is a file or a boolean
+            return not re.search(r"(?i)\b(true|false)\b", value)
+        return super().is_path(key, value)
 
     @classmethod
     def is_secret(cls, key: str, value: object) -> bool:

@@ -5,6 +5,7 @@ import pytest
 from pipelines.cli.scaffold.containers import container_files
 from pipelines.core.errors import UsageError
 from pipelines.core.secrets import redact
+from pipelines.engines.adapter.settings import AdapterSettings
 from pipelines.resources import AdapterResource
 from pipelines.sql.parser import parse
 from pipelines.workspace import load_config
@@ -72,6 +73,16 @@ def test_a_project_takes_the_engines_schema_and_is_told_that_no_write_is_held_ba
     assert config.projects["shop"].target_schema == "sales"
     assert "cannot hold back a write" in config.warnings[0]
     assert not config_of(project, ENGINE + PROJECT).warnings
+
+
+def test_keys_are_told_apart_as_secrets_and_paths():
+    assert all(AdapterSettings.is_secret(key, "x") for key in ("key", "fs.azure.sas.box.example.net"))
+    assert not AdapterSettings.is_secret("sasl_mechanism", "x")
+    assert [AdapterSettings.is_path("cert", each) for each in ("ca.pem", "true", True)] == [
+        True,
+        False,
+        False,
+    ]
 
 
 def test_init_carries_any_profile_over_without_its_secrets(project, monkeypatch):
