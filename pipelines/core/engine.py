@@ -100,6 +100,10 @@ class Signals(ABC):
         """Like `read`, for a query of files whose paths are relative to `folder`."""
         raise EngineError(f"Engine '{self.engine.name}' cannot read local files.")
 
+    def read_for_append(self, relation: Relation) -> str:
+        """A token that differs once rows have been appended, and should differ for nothing else."""
+        return self.read(relation)
+
     def stamp(self) -> Hashable | None:
         """A value that costs no query and differs after any write to the engine, or None if there is none.
 

@@ -37,6 +37,7 @@ class Capabilities:
     quiet_seconds: float = 0  # where a poll wakes a billed warehouse: between polls of a table that is quiet
     takes_transfers: bool = True  # it can be a transfer's destination
     appends_by_default: bool = False  # a dbt incremental that names no strategy ignores its `unique_key`
+    orphans_appends: bool = False  # a killed run's append may still land, and the next run cannot find it
     runs_sqlx: bool = False  # Dataform projects can build on it
     # The writes that it has a plain SQL statement for.
     sql_writes: frozenset[str] = frozenset({"insert", "update", "delete", "truncate", "new column"})

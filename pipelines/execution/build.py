@@ -7,15 +7,16 @@ from dataclasses import replace
 from functools import partial
 
 from pipelines.core.builder import Attempt, Builder, Built, ChangedRows, RunContext
-from pipelines.core.cancellation import stop_if_cancelled
+from pipelines.core.cancellation import is_cancelled, stop_if_cancelled
 from pipelines.core.engine import Claim
+from pipelines.core.errors import PipelinesError, UnreachableError
 from pipelines.core.fingerprints import fingerprint
 from pipelines.core.graph import Check, Node, Refresh, Relation
 from pipelines.core.implicit import Input, InputKind, data_inputs, input_named, repeated_version
 from pipelines.core.observation import Cause, Reason
 from pipelines.core.records import MODEL_HOOKS, PROJECT_HOOKS, Record
 from pipelines.execution.changed_rows import StagedKeys
-from pipelines.execution.landing import has_landed, mark_before_append
+from pipelines.execution.landing import has_landed, mark_after_answer, mark_before_append, refuse_if_in_doubt
 from pipelines.execution.outcomes import Outcomes
 from pipelines.execution.publish_checks import PublishChecks, Rejected
 from pipelines.execution.source_checks import TransferSourceChecks
@@ -104,6 +105,8 @@ class AssetBuild:
         """Raises Rejected if the new version fails one of `own_checks`."""
         node, outcomes, started = self._node, self._outcomes, time.monotonic()
         self._is_forced = reason.cause in _MUST_BUILD
+        if not (self._is_forced or self._before.creating or self._run.refreshes(node)):
+            refuse_if_in_doubt(node, self._mark)
         self._inputs.begin()
         has_version_to_keep = self._exists and not self._before.creating
         with PublishChecks(
@@ -118,6 +121,11 @@ class AssetBuild:
                 self._observed.records[node] = self._before
                 outcomes.record_rejection(checks.results)
                 checks.restore_failures()
+                raise
+            except PipelinesError as error:
+                has_ended = is_cancelled() or not isinstance(error, UnreachableError)
+                if has_ended and self._mark and (mark := mark_after_answer(self._mark)) is not self._mark:
+                    outcomes.recorder.put(node, mark)
                 raise
             record = self._record_of(built)
             seconds = time.monotonic() - started - sum(result.seconds for result in checks.results)

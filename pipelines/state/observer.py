@@ -134,6 +134,14 @@ class Observer:
         hint = node.has_table and kind != "view" and self.hints([node.key]).get(node.key)
         return hint.token if hint else self.signal(node)
 
+    def append_signal(self, node: Node) -> str:
+        """Differs once rows have been appended to a model's table."""
+        stop_if_cancelled()
+        return self._workspace.engine(node.engine).signals.read_for_append(self._names.relation(node.key))
+
+    def may_land_unseen(self, node: Node) -> bool:
+        return self._workspace.config.engines[node.engine].capabilities.orphans_appends
+
     def note_build(self, node: Node) -> str:
         return self._workspace.engine(node.engine).note_build(self._names.relation(node.key))
 

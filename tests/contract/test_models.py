@@ -147,6 +147,9 @@ def killed(site):
     site.brake.release()
     wait_until(lambda: not site.brake.is_running(), "the dead run's query has ended")
     report = site.sync()
+    if "was cut off" in report.failed.get(key("slow"), ""):  # it ended without its rows, as a person can see
+        assert site.db.engine.capabilities.orphans_appends
+        report = site.build(key("slow"), key("after_slow"))
     return SimpleNamespace(
         report=report,
         expected=sorted([*before, (1, 3)]),

@@ -28,7 +28,7 @@ _TYPES = {
     "time": types.TIME,
 }
 _SENT_AS_TEXT = ("json", "nested", "other")
-_FIRST_ROWS, _MOST_ROWS = 100, 10_000
+_FIRST_ROWS = 100
 
 
 class AdapterBulk(Bulk[AdapterEngine]):
@@ -72,7 +72,8 @@ class AdapterBulk(Bulk[AdapterEngine]):
             for rows in chunks:
                 batch = pa.record_batch(list(map(self._array, schema, zip(*rows, strict=True))), schema)
                 # As Python objects, rows take several times the room that they do in Arrow.
-                size = max(1, min(_MOST_ROWS, 4 * size, BATCH_BYTES // 4 * len(rows) // (batch.nbytes or 1)))
+                fitting = BATCH_BYTES // 4 * len(rows) // (batch.nbytes or 1)
+                size = max(1, min(self.engine.traits.most_rows, 4 * size, fitting))
                 yield batch
 
     def _readable(self, field: pa.Field) -> str:

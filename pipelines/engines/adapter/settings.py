@@ -160,6 +160,7 @@ def _capabilities(adapter: str, billed: bool | None, quiet_interval: float) -> C
         quiet_seconds=quiet_interval if billed else 0,
         sql_writes=traits.sql_writes,
         appends_by_default=traits.appends_by_default,
+        orphans_appends=not traits.commits_appends,
         takes_transfers=False,
     )
 

@@ -49,10 +49,18 @@ class AdapterSignals(Signals):
             [row] = engine.query(f"SELECT COUNT(*) AS n, {total} AS total FROM {engine.render(relation)}")
         return f"{shape}={row['n']},{int(row['total'] or 0)}"
 
+    def read_for_append(self, relation: Relation) -> str:
+        """A table's time also moves with a statement that was rolled back, and with maintenance."""
+        return str(self.engine.row_count(relation)) if self._uses_metadata else self.read(relation)
+
+    @property
+    def _uses_metadata(self) -> bool:
+        is_wanted = (self.engine.settings.signal or self.engine.traits.signal) == "metadata"
+        return is_wanted and self.engine.client.has_last_modified
+
     def _last_modified(self, relation: Relation) -> str | None:
         engine = self.engine
-        is_wanted = (engine.settings.signal or engine.traits.signal) == "metadata"
-        if not (is_wanted and engine.client.has_last_modified and engine.kind(relation) == "table"):
+        if not (self._uses_metadata and engine.kind(relation) == "table"):
             return None
         moment = engine.client.last_modified(engine.stored(relation))
         # dbt gives the year 1 for NULL, and a catalog that keeps no such time may give 1970.

@@ -21,10 +21,13 @@ class Traits:
     like_postgres: bool = False  # in its bound views, and in having cursors that SQL declares
     sql_writes: frozenset[str] = frozenset({"insert"})
     appends_by_default: bool = False
+    autocommits: bool = False  # a model's hooks and changes of columns commit before its rows do
+    commits_appends: bool = False  # dbt sends a COMMIT after an append, so that of a killed run never lands
     signal: Literal["metadata", "checksum"] = "metadata"  # where the adapter has no metadata, a checksum
     stale_sessions: bool = False  # a session keeps its list of a table's files when another writes to it
     has_cursors: bool = True  # the adapter's `add_query` returns one
     wrapped_driver: bool = False  # the adapter's connection would fetch a whole result; its `handle` does not
+    most_rows: int = 10_000  # in one fetch
     text_type: str = ""  # by default, that of dbt.type_string()
     families: Mapping[str, str] = field(default_factory=dict)  # by type, where its name is misleading
     as_text: Mapping[str, str] = field(default_factory=dict)  # where a cast to text fails or loses something
@@ -39,6 +42,7 @@ _POSTGRES = Traits(
     billed=False,
     databases=False,
     like_postgres=True,
+    commits_appends=True,
     sql_writes=_ALL_WRITES,
     families={"real": "float32"},
     unix_time="EXTRACT(EPOCH FROM {})",
@@ -50,9 +54,10 @@ _SPARK = Traits(
     databases=False,
     sql_writes=frozenset({"insert", "truncate", "new column"}),
     appends_by_default=True,
+    autocommits=True,
     stale_sessions=True,
     wrapped_driver=True,
-    families={"timestamp": "instant", "float": "float32"},
+    families={"timestamp": "instant", "float": "float32", "variant": "nested"},
     as_text={"nested": "TO_JSON({})", "binary": "HEX({})"},
     as_nanoseconds={"instant": "CAST(UNIX_MICROS({}) AS DECIMAL(30, 0)) * 1000"},
     row_hash="XXHASH64({})",  # many times quicker than hashing text
@@ -66,6 +71,7 @@ _TRINO = Traits(
     defaults={"cert": True},  # dbt-trino would not check the server's certificate
     max_name_length=128,
     appends_by_default=True,
+    autocommits=True,
     wrapped_driver=True,
     families={"real": "float32"},
     as_text={"nested": "JSON_FORMAT(CAST({} AS JSON))", "json": "JSON_FORMAT({})", "binary": "TO_HEX({})"},
@@ -77,6 +83,8 @@ _KNOWN = {
         dialect="redshift",
         billed=True,
         max_name_length=127,
+        commits_appends=False,  # that depends on its `autocommit`
+        most_rows=1000,  # the limit on a cluster of one node
         databases=True,
         signal="checksum",  # the adapter's metadata is the time of the last insert, and so misses a delete
         text_type="VARCHAR(MAX)",
@@ -101,6 +109,8 @@ _KNOWN = {
     "snowflake": Traits(
         "snowflake",
         max_name_length=255,
+        autocommits=True,
+        commits_appends=True,
         sql_writes=_ALL_WRITES,
         families={"array": "json", "object": "json"},
         as_text={"json": "TO_JSON({})", "nested": "TO_JSON(CAST({} AS VARIANT))"},
@@ -112,7 +122,7 @@ _KNOWN = {
     "trino": _TRINO,
     "athena": replace(_TRINO, dialect="athena", defaults={}, wrapped_driver=False),
     "sqlserver": Traits("tsql"),
-    "clickhouse": Traits("clickhouse", databases=False, has_cursors=False),
+    "clickhouse": Traits("clickhouse", databases=False, autocommits=True, has_cursors=False),
     **{name: Traits(name) for name in ("doris", "mysql", "oracle", "starrocks", "teradata")},
 }
 

@@ -31,6 +31,7 @@ _copying = threading.Lock()
 
 class _Thread(threading.local):
     trace: Trace | None = None
+    before_macro: Callable[[str, tuple[Any, ...], Mapping[str, Any]], None] | None = None
     in_adapter = False  # its own queries are part of the call that was noted
 
 
@@ -44,6 +45,27 @@ def tracing(trace: Trace) -> Iterator[None]:
         yield
     finally:
         _thread.trace = outer
+
+
+@contextmanager
+def before_writing(call: Callable[[], None], *, in_transaction: bool) -> Iterator[None]:
+    """Within `tracing`, makes a call once, after all that a model commits ahead of its main statement.
+
+    If that is `in_transaction`, the call comes before the hooks that share it, whose locks could block it.
+    """
+
+    def before_macro(name: str, arguments: tuple[Any, ...], options: Mapping[str, Any]) -> None:
+        is_main = name == "statement" and (arguments[0] if arguments else options.get("name")) == "main"
+        begins = name == "run_hooks" and options.get("inside_transaction", all(arguments[1:]))
+        if is_main or (in_transaction and begins):
+            _thread.before_macro = None
+            call()
+
+    _thread.before_macro = before_macro
+    try:
+        yield
+    finally:
+        _thread.before_macro = None
 
 
 class Watched(dict[Any, Any]):
@@ -155,6 +177,8 @@ def _call_macro(self: MacroGenerator, /, *arguments: Any, **options: Any) -> Any
     if not (trace := _thread.trace):
         return _stock_call(self, *arguments, **options)
     macro: Any = self.macro
+    if _thread.before_macro:
+        _thread.before_macro(macro.name, arguments, options)
     was_muted, was_in_hook = trace.is_muted, trace.in_hook
     if macro.name == "run_hooks":
         trace.in_hook, trace.appends = True, _appends(self.node)
