@@ -91,8 +91,9 @@ def _serving(root: Path, home: Path, command: list[str], extra: dict[str, str]) 
     finally:
         family = process.children(recursive=True) if process.poll() is None else []
         process.terminate()
-        process.wait()
-        for member in family:
+        with suppress(psutil.TimeoutExpired):  # stock `dagster dev` may never end after SIGTERM
+            process.wait(15)
+        for member in [process, *family]:
             with suppress(psutil.NoSuchProcess):
                 member.kill()
 

@@ -3,7 +3,7 @@
 import threading
 import traceback
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 
 from pipelines.core.builder import Builder, RunContext
@@ -55,7 +55,7 @@ class StepPipeline:
             self.outcomes.report_start(step)
             if isinstance(step, Check):
                 return not self._check(builder, step).is_error
-            with builder.one_connection():
+            with nullcontext() if step.windows else builder.one_connection():
                 self._build(builder, step, reason)
             return True
         except Rejected as error:

@@ -69,7 +69,13 @@ class WindowedBuild:
         if any(record.unsure for record in self._survey.records.values()):
             self._recorder.has_completed = self._builder.complete_write(node)
         self._outcomes.listener.windows_planned(node, len(numbers))
-        order = WindowOrder(self._windowing, self._survey, numbers, is_backfill=bool(windows.backfill))
+        order = WindowOrder(
+            self._windowing,
+            self._survey,
+            numbers,
+            self._builder.one_connection,
+            is_backfill=bool(windows.backfill),
+        )
         with self._checks:
             if numbers:
                 self._checks.open_other_projects()

@@ -1,9 +1,11 @@
 """The order in which a model's windows are tried, which of them run side by side, and when to give up."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
+from contextlib import AbstractContextManager
 
 from pipelines.core.cancellation import in_thread, stop_if_cancelled
 from pipelines.core.errors import PipelinesError, UnreachableError
@@ -14,6 +16,8 @@ from pipelines.execution.publish_checks import Rejected
 # After this many failures in a row, the cause is taken to be the model and not its windows.
 _MOST_FAILURES = 20
 _MOST_REPEATED_FAILURES = 3
+# Windows share a connection for this long. Ending it drops their temporary tables, and frees a DuckDB file.
+_CONNECTION_SECONDS = 1.0
 
 # Given a window's number, and whether it is the first and the last. Returns whether it wrote anything.
 BuildWindow = Callable[[int, bool, bool], bool]
@@ -23,8 +27,15 @@ class WindowOrder:
     """Goes from old to new. A window that failed before, and has not changed since, comes after the rest."""
 
     def __init__(
-        self, windowing: Windowing, survey: Survey, numbers: Sequence[int], *, is_backfill: bool
+        self,
+        windowing: Windowing,
+        survey: Survey,
+        numbers: Sequence[int],
+        connection: Callable[[], AbstractContextManager[object]],
+        *,
+        is_backfill: bool,
     ) -> None:
+        self._connection = connection
         self._windowing = windowing
         self._count = len(numbers)
         failed = {n: survey.records[n] for n in numbers if n in survey.records and survey.records[n].failed}
@@ -82,12 +93,17 @@ class WindowOrder:
     def _work(
         self, build: BuildWindow, queue: deque[int], *, leave: int = 0, patience: int = _MOST_FAILURES
     ) -> None:
-        while self._in_a_row < patience and not self._is_stopped:
+        def take() -> int | None:
             with self._taking:
-                if len(queue) <= leave:
-                    return
-                number = queue.popleft()
-            self._try(build, number, is_last=not queue)
+                goes_on = self._in_a_row < patience and not self._is_stopped and len(queue) > leave
+                return queue.popleft() if goes_on else None
+
+        while (number := take()) is not None:
+            with self._connection():
+                until = time.monotonic() + _CONNECTION_SECONDS
+                self._try(build, number, is_last=not queue)
+                while not self._in_a_row and time.monotonic() < until and (number := take()) is not None:
+                    self._try(build, number, is_last=not queue)
 
     def _try(self, build: BuildWindow, number: int, *, is_last: bool) -> None:
         try:
