@@ -139,7 +139,7 @@ def test_hooks_run_once_and_windows_run_side_by_side(project, postgres):
     team = Windows(project, {**postgres, "threads": 3})
     team.sql("create table raw.log (line text)")
     hooks = {name: f"insert into raw.log values ('{name}')" for name in ("pre_hook", "post_hook")}
-    query = f"select *, pg_backend_pid() as pid, pg_sleep(0.1)::text as slept from {EVENTS}"
+    query = f"select *, statement_timestamp() as began, pg_sleep(0.5)::text as slept from {EVENTS}"
     team.models(
         daily=team.microbatch(query, **hooks), serial=team.microbatch(query, concurrent_batches=False)
     )
@@ -147,8 +147,9 @@ def test_hooks_run_once_and_windows_run_side_by_side(project, postgres):
     team.sync()
     assert team.sql("select line from raw.log") == [("pre_hook",), ("post_hook",)]
     assert team.ids("daily") == list(range(DAYS + 1))
-    assert team.sql("select count(distinct pid) > 1 from mart.daily") == [(True,)]
-    assert team.sql("select count(distinct pid) from mart.serial") == [(1,)]
+    overlap = "b.began between a.began and a.began + interval '0.5 s' and a.id <> b.id"
+    assert team.sql(f"select 1 from mart.daily as a join mart.daily as b on {overlap}")
+    assert not team.sql(f"select 1 from mart.serial as a join mart.serial as b on {overlap}")
 
 
 def test_sqlx_windows_run_side_by_side(project, postgres, monkeypatch):
