@@ -1,6 +1,7 @@
 """A model's windows as Dagster's partitions."""
 
 from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 from dagster import (
     AssetKey,
@@ -30,16 +31,19 @@ def partition_key(windowing: Windowing, number: int) -> str:
     return windowing.start(number).strftime(_key_format(windowing))
 
 
+def _layout(windowing: Windowing) -> dict[str, Any]:
+    """The fields of a partitions definition that say where its partitions begin and what they are called."""
+    return {"cron_schedule": _CRON[windowing.size], "timezone": windowing.zone, "fmt": _key_format(windowing)}
+
+
 def partitions_of(windowing: Windowing) -> TimeWindowPartitionsDefinition:
     stop = windowing.until(now()).stop
     end = partition_key(windowing, stop) if stop <= windowing.number_at(now()) else None
     return TimeWindowPartitionsDefinition(
         start=partition_key(windowing, windowing.number_at(windowing.begin)),
-        fmt=_key_format(windowing),
-        timezone=windowing.zone,
-        cron_schedule=_CRON[windowing.size],
         end=end,
         end_offset=0 if end else 1,  # the present window is built while it is still open
+        **_layout(windowing),
     )
 
 
@@ -50,8 +54,8 @@ def check_partitions(node: Node, given: object) -> None:
             f"{node.file}: {node.key} was given partitions, but it can only be built as a whole. "
             "Remove its partitions_def, or give it time windows."
         )
-    own = partitions_of(node.windows)
-    if any(getattr(given, name, None) != getattr(own, name) for name in ("cron_schedule", "timezone", "fmt")):
+    own = _layout(node.windows)
+    if any(getattr(given, name, None) != value for name, value in own.items()):
         raise UsageError(
             f"{node.file}: {node.key} was given partitions that are not its windows, which are one "
             f"{node.windows.size} long in {node.windows.zone}. Remove its partitions_def."

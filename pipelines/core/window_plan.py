@@ -127,12 +127,16 @@ class Survey:
         """Whether only a person may rebuild it from fewer rows."""
         return number not in self.recent and self.is_built(number)
 
+    def _is_older(self, record: WindowRecord) -> bool:
+        """Whether it was built by other code, or before a change to an input with no time column."""
+        return (record.code, record.others) != (self.code, self.others)
+
     def is_due(self, number: int) -> bool:
         """Whether it is built without anyone asking."""
         if not self.is_built(number):
             return True
         record, seen = self.records[number], self.seen.get(number, {})
-        is_older = (record.code, record.others) != (self.code, self.others)
+        is_older = self._is_older(record)
         # What it failed on has been undone. Only a build ends the failure.
         is_mended = not is_older and record.failed not in ("", self.inputs_hash(number))
         is_touched = record.unsure or seen != record.seen or is_mended or number in self.forced
@@ -150,11 +154,7 @@ class Survey:
             record = self.records.get(number)
             if not record or record.backfill != backfill or record.unsure or record.failed:
                 return False
-            return (record.code, record.others, record.seen) == (
-                self.code,
-                self.others,
-                self.seen.get(number, {}),
-            )
+            return not self._is_older(record) and record.seen == self.seen.get(number, {})
 
         return [number for number in asked if not is_done(number)]
 
@@ -167,6 +167,6 @@ class Survey:
                 found[number] = Flag.SHRUNK
             elif record.failed and (self.is_due(number) or record.failed == self.inputs_hash(number)):
                 found[number] = Flag.FAILED
-            elif (record.code, record.others) != (self.code, self.others) and not self.is_due(number):
+            elif self._is_older(record) and not self.is_due(number):
                 found[number] = Flag.OLDER_CODE if record.code != self.code else Flag.OLDER_INPUT
         return found
