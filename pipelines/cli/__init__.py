@@ -30,6 +30,12 @@ class _LazyGroup(click.Group):
         command.params += [option for option in CONFIG_OPTIONS if option not in command.params]
         return command
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Wraps each command's first sentence, where click would cut it short."""
+        commands = filter(None, (self.get_command(ctx, name) for name in self.list_commands(ctx)))
+        with formatter.section("Commands"):
+            formatter.write_dl([(str(each.name), each.get_short_help_str(sys.maxsize)) for each in commands])
+
     def resolve_command(self, ctx: click.Context, args: list[str]) -> tuple[str | None, Any, list[str]]:
         name, command, rest = super().resolve_command(ctx, args)
         selects = command and any(option.name == "exclude" for option in command.params)

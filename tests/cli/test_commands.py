@@ -19,7 +19,9 @@ UNIQUE = {"asset": "db/main/mart", "name": "unique_mart_id"}
 
 def test_help_lists_the_commands_of_the_manual(project):
     project.cold = True
-    listed = re.findall(r"^  (\w+) ", project.cli("--help").stdout.partition("Commands:")[2], re.MULTILINE)
+    shown = project.cli("--help").stdout.partition("Commands:")[2]
+    assert "..." not in shown
+    listed = re.findall(r"^  (\w+) ", shown, re.MULTILINE)
     manual = (Path(__file__).parents[2] / "docs/commands.md").read_text()
     table = manual.partition("| Command |")[2].partition("\n\n")[0]
     first_cells = "".join(row.split("|")[1] for row in table.splitlines()[2:])
