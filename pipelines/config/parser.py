@@ -227,7 +227,8 @@ class _Parser:
             table = settings.with_defaults(name, {**table, "type": engine_type})
         except UnknownType as error:
             hint = suggest(engine_type, engine_types())
-            self.fail(where, f"unknown type '{table['type']}'.{hint} {choices} {error}")
+            remedy = str(error).removesuffix(hint)  # a dbt adapter may have the same name
+            self.fail(where, f"unknown type '{table['type']}'.{hint} {choices} {remedy}")
         except (UsageError, ValueError) as error:
             self.fail(where, str(error))
         table = settings.with_paths(table, lambda key, path: self.path(path, _child(where, key)))

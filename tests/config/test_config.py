@@ -75,6 +75,13 @@ def test_a_mistake_names_the_file_and_the_cause(project, text, env, says):
     assert says in str(error.value)
 
 
+@pytest.mark.parametrize("misspelt", ["postgress", "snowflak", "duckbd"])
+def test_a_misspelt_type_gets_one_suggestion(project, misspelt):
+    with pytest.raises(UsageError) as error:
+        config(project, f'[engines.db]\ntype = "{misspelt}"')
+    assert str(error.value).count("Did you mean") == 1
+
+
 def test_an_impossible_path_and_one_table_spelt_twice_are_refused(project):
     with pytest.raises(UsageError, match=r"engines\.db\.path: .* is not a path"):
         config(project, DUCKDB + 'path = "~no-such-user/db.duckdb"')
