@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import click
 
 from pipelines.config.variables import VARS_VARIABLE, environment, spellings
+from pipelines.core.errors import UsageError, suggest
+from pipelines.core.graph import Graph
 from pipelines.core.windows import Span
 
 
@@ -120,3 +122,18 @@ def one_value_each(arguments: Iterable[str]) -> list[str]:
             spread.append(spread[-2])
         spread.append(argument)
     return spread
+
+
+def resolve_key(graph: Graph, given: str) -> str:
+    """The asset that a KEY argument means: by its key, by the key that Dagster shows, or by its name."""
+    if given in graph.nodes:
+        return given
+    named = [key for key in graph.nodes if key.rpartition("/")[2] == given]
+    found = graph.by_dagster_key.get(tuple(given.split("/"))) or named
+    if len(found) > 1:
+        raise UsageError(f"'{given}' could mean any of {', '.join(sorted(found))}. Give one of these keys.")
+    if not found:
+        raise UsageError(
+            f"No asset has the key '{given}'.{suggest(given, graph.nodes)} `pipelines ls` lists them."
+        )
+    return found[0]

@@ -5,12 +5,11 @@ from typing import Any
 
 import click
 
-from pipelines.cli._options import json_option
+from pipelines.cli._options import json_option, resolve_key
 from pipelines.cli._output import format_rows, print_json, progress, stdout_to_stderr
 from pipelines.cli._signals import cancelled_by_signals
 from pipelines.core.builder import RunContext
 from pipelines.core.cancellation import interruptibly
-from pipelines.core.errors import UsageError, suggest
 from pipelines.core.requests import drift_request
 from pipelines.core.secrets import redact, redact_within
 from pipelines.diff.difference import Difference
@@ -30,9 +29,7 @@ def command(key: str, rebuild: bool, by: Sequence[str], ignore: Sequence[str], a
     """Compare this branch's table with production's, or with a rebuild."""
     with cancelled_by_signals(), stdout_to_stderr():
         workspace = Workspace.load()
-        if key not in workspace.graph.nodes:
-            hint = suggest(key, workspace.graph.nodes) or " `pipelines ls` lists them."
-            raise UsageError(f"There is no asset '{key}'.{hint}")
+        key = resolve_key(workspace.graph, key)
         if rebuild:
             difference = interruptibly(lambda: _rebuild(workspace, key, by, ignore), workspace.cancellation())
         else:

@@ -2,7 +2,7 @@ import sys
 
 import click
 
-from pipelines.cli._options import json_option
+from pipelines.cli._options import json_option, resolve_key
 from pipelines.cli._output import format_rows, print_json, progress, stdout_to_stderr
 from pipelines.core.lineage import OTHERS
 from pipelines.lineage.search import search
@@ -18,6 +18,7 @@ def command(key: str, column: str, downstream: bool, as_json: bool) -> None:
     """List the columns that a column comes from, at any depth."""
     with stdout_to_stderr():
         workspace = Workspace.load()
+        key = resolve_key(workspace.graph, key)
         found = search(workspace, workspace.names(create=False), key, column, downstream=downstream)
     rows = [each._asdict() for each in found.columns]
     if as_json:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from pipelines.core.errors import UsageError, suggest
+from pipelines.core.errors import UsageError
 from pipelines.core.graph import Graph, reachable
 from pipelines.core.lineage import OTHERS, ColumnId, TableLineage
 from pipelines.core.naming import Names
@@ -23,12 +23,6 @@ class Found:
 
 def search(workspace: WorkspaceView, names: Names, key: str, column: str, *, downstream: bool) -> Found:
     graph = names.graph
-    if key not in graph.nodes and len(shown_as := graph.by_dagster_key.get(tuple(key.split("/")), [])) == 1:
-        [key] = shown_as
-    if key not in graph.nodes:
-        raise UsageError(
-            f"No asset has the key '{key}'.{suggest(key, graph.nodes)} `pipelines ls` lists them."
-        )
     tracer = Tracer(workspace, names)
     tables = tracer.trace(graph.downstream([key]) if downstream else [key])
     known = tracer.column_names(key)

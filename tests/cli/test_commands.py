@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from pipelines.assets.selection import resolve_selection
+from pipelines.cli._options import resolve_key
 from pipelines.core.errors import UsageError
 from tests.support.samples import DUCKDB, ORDERS, TABLE, column_tests, names, shop
 
@@ -120,3 +121,17 @@ def test_selections(project):
     }.items():
         with pytest.raises(UsageError, match=says):
             resolve_selection(workspace, [text])
+
+
+def test_diff_and_lineage_take_a_name_or_either_key(project):
+    config = "{{ config(materialized='incremental', meta={'dagster': {'asset_key': ['sales', 'all']}}) }}"
+    shop(project, {"mart": f"{config} select * from {ORDERS}", "orders": "select 1 as id"})
+    assert project.sync().ok
+    graph = project.workspace.graph
+    assert {resolve_key(graph, given) for given in ("db/main/mart", "sales/all", "mart")} == {"db/main/mart"}
+    with pytest.raises(UsageError, match="any of db/main/orders, db/raw/orders"):
+        resolve_key(graph, "orders")
+    with pytest.raises(UsageError, match="Did you mean 'db/main/mart'"):
+        resolve_key(graph, "db/main/martt")
+    assert project.json("diff", "sales/all", "--rebuild")["key"] == "db/main/mart"
+    assert project.json("lineage", "mart", "id") == [{"key": "db/raw/orders", "column": "id"}]

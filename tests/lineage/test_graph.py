@@ -89,9 +89,7 @@ def test_a_trail_stops_at_what_is_not_sql(team):
     assert find(team, "db/main/from_file", "k")[0] == {"db/disk/lines.k"}
 
 
-def test_a_wrong_key_or_column_is_named(team):
-    with pytest.raises(UsageError, match="Did you mean 'db/main/stg'"):
-        find(team, "db/main/stgg", "id")
+def test_a_wrong_column_is_named(team):
     with pytest.raises(UsageError, match=r"no column 'cent'\. It has id, cents"):
         find(team, "db/main/stg", "cent")
 
