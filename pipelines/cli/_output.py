@@ -57,6 +57,10 @@ def print_json(value: Any) -> None:
     click.echo(_to_json(value))
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def format_rows(rows: Sequence[Mapping[str, Any]]) -> str:
     shown = [{name: "NULL" if value is None else str(value) for name, value in row.items()} for row in rows]
     return tabulate(shown, headers="keys", disable_numparse=True)

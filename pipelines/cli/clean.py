@@ -6,7 +6,7 @@ from pipelines.branches import cleaning
 from pipelines.branches.git import current_branch
 from pipelines.branches.ownership import BranchRecord
 from pipelines.cli._options import json_option
-from pipelines.cli._output import format_rows, print_json, progress, stdout_to_stderr
+from pipelines.cli._output import counted, format_rows, print_json, progress, stdout_to_stderr
 from pipelines.core.errors import UsageError
 from pipelines.workspace import Workspace
 
@@ -45,7 +45,8 @@ def command(yes: bool, gone: bool, anyone: bool, as_json: bool) -> None:
     if as_json:
         print_json([{**row, "dropped": yes} for row in rows])
     elif rows:
-        outcome = f"Dropped {len(rows)} schemas." if yes else "Nothing was dropped. Pass --yes to drop these."
+        dropped = f"Dropped {counted(len(rows), 'schema')}."
+        outcome = dropped if yes else "Nothing was dropped. Pass --yes to drop these."
         click.echo(f"{format_rows(rows)}\n\n{outcome}")
     else:
         click.echo(

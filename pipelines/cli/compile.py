@@ -3,7 +3,7 @@ import json
 import click
 
 from pipelines.cli._options import json_option, vars_option
-from pipelines.cli._output import format_rows, stdout_to_stderr
+from pipelines.cli._output import counted, format_rows, stdout_to_stderr
 from pipelines.core.secrets import redact_within
 from pipelines.workspace import Workspace
 
@@ -22,4 +22,4 @@ def command(project: str, as_json: bool) -> None:
         return
     nodes, checks = loaded.fragment.nodes, loaded.fragment.checks
     click.echo(format_rows([{"key": node.key, "kind": node.kind, "file": node.file} for node in nodes]))
-    click.echo(f"\n{len(nodes)} assets, {len(checks)} checks.")
+    click.echo(f"\n{counted(len(nodes), 'asset')}, {counted(len(checks), 'check')}.")

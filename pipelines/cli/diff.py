@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from pipelines.cli._options import json_option, resolve_key
-from pipelines.cli._output import format_rows, print_json, progress, stdout_to_stderr
+from pipelines.cli._output import counted, format_rows, print_json, progress, stdout_to_stderr
 from pipelines.cli._signals import cancelled_by_signals
 from pipelines.core.builder import RunContext
 from pipelines.core.cancellation import interruptibly
@@ -78,7 +78,9 @@ def _as_json(difference: Difference) -> dict[str, Any]:
 
 
 def _as_text(key: str, against: str, difference: Difference) -> str:
-    lines = [f"{key}: {difference.actual_rows:,} rows here, {difference.expected_rows:,} in {against}."]
+    lines = [
+        f"{key}: {counted(difference.actual_rows, 'row')} here, {difference.expected_rows:,} in {against}."
+    ]
     lines.append(
         "No differences." if difference.equal and not difference.changed_columns else difference.summary()
     )

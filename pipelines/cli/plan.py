@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from pipelines.cli._options import Wanted, defer_option, json_option, range_options, selection_options
-from pipelines.cli._output import format_rows, print_json, progress, stdout_to_stderr
+from pipelines.cli._output import counted, format_rows, print_json, progress, stdout_to_stderr
 from pipelines.cli._runs import selected
 from pipelines.core.builder import RunContext
 from pipelines.core.errors import EngineError
@@ -64,11 +64,13 @@ def command(select: Wanted, span: Span | None, as_json: bool) -> None:
             )
         if build or checks:
             what = "The backfill" if span else "`sync`"
-            click.echo(f"{what} would build {len(build)} assets and run {len(checks)} checks.")
+            click.echo(
+                f"{what} would build {counted(len(build), 'asset')} and run {counted(len(checks), 'check')}."
+            )
         elif not errors:
             click.echo("Everything is up to date.")
         if deferred := request.assets & run.names.deferred:
-            click.echo(f"{len(deferred)} assets are the same as production's, and are read there.")
+            click.echo(f"Read from production, with no change here: {counted(len(deferred), 'asset')}.")
         for check in checks:
             if observed.record(check).failures:
                 click.echo(f"Failing: {check.id}")

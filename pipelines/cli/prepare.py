@@ -1,6 +1,6 @@
 import click
 
-from pipelines.cli._output import progress, stdout_to_stderr
+from pipelines.cli._output import counted, progress, stdout_to_stderr
 from pipelines.tools.loader import install_packages
 from pipelines.workspace import Workspace, load_config
 
@@ -15,4 +15,4 @@ def command() -> None:
             install_packages(workspace.config, name)
             workspace.project(name)
         graph = workspace.graph
-    click.echo(f"Ready: {len(graph.nodes)} assets, {len(graph.checks)} checks.")
+    click.echo(f"Ready: {counted(len(graph.nodes), 'asset')}, {counted(len(graph.checks), 'check')}.")

@@ -3,7 +3,7 @@ import os
 import click
 
 from pipelines.cli._options import defer_option
-from pipelines.cli._output import timed_progress
+from pipelines.cli._output import counted, timed_progress
 from pipelines.core.errors import UsageError
 from pipelines.workspace import Workspace
 
@@ -22,7 +22,8 @@ def command(location: str, processes: int) -> None:
     from pipelines.worker.supervisor import Supervisor
 
     workspace = Workspace.load()
-    timed_progress(f"Serving {len(workspace.graph.nodes)} assets for the code location '{location}'.")
+    assets = counted(len(workspace.graph.nodes), "asset")
+    timed_progress(f"Serving {assets} for the code location '{location}'.")
     with open_instance(workspace.config) as instance:
         supervisor = Supervisor(workspace, instance, location, processes=processes, say=timed_progress)
         supervisor.run()

@@ -135,3 +135,9 @@ def test_diff_and_lineage_take_a_name_or_either_key(project):
         resolve_key(graph, "db/main/martt")
     assert project.json("diff", "sales/all", "--rebuild")["key"] == "db/main/mart"
     assert project.json("lineage", "mart", "id") == [{"key": "db/raw/orders", "column": "id"}]
+
+
+def test_one_thing_is_counted_in_the_singular(project):
+    shop(project, {"mart": MODELS["stg"], "schema.yml": MODELS["schema.yml"]})
+    assert "would build 1 asset and run 1 check." in project.cli("plan").stdout
+    assert "3 assets, 1 check." in project.cli("prepare").stdout
