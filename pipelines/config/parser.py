@@ -216,7 +216,7 @@ class _Parser:
 
     def engine(self, name: str, table: dict[str, Any], where: str) -> EngineSettings:
         self.name(name, where)
-        choices = f"Use one of: {', '.join(engine_types())}."
+        choices = f"Use the name of a dbt adapter, or one of: {', '.join(engine_types())}."
         if "type" not in table:
             misspelt = next((key for key in table if suggest(key, ["type"])), None)
             cause = f"unknown key '{misspelt}'. Did you mean 'type'?" if misspelt else "'type' is required."
@@ -226,9 +226,7 @@ class _Parser:
             settings = engine_spec(engine_type).settings
             table = settings.with_defaults(name, {**table, "type": engine_type})
         except UnknownType as error:
-            hint = suggest(engine_type, engine_types())
-            remedy = str(error).removesuffix(hint)  # a dbt adapter may have the same name
-            self.fail(where, f"unknown type '{table['type']}'.{hint} {choices} {remedy}")
+            self.fail(where, f"unknown type '{table['type']}'. {error} {choices}")
         except (UsageError, ValueError) as error:
             self.fail(where, str(error))
         table = settings.with_paths(table, lambda key, path: self.path(path, _child(where, key)))

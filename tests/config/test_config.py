@@ -80,6 +80,7 @@ def test_a_misspelt_type_gets_one_suggestion(project, misspelt):
     with pytest.raises(UsageError) as error:
         config(project, f'[engines.db]\ntype = "{misspelt}"')
     assert str(error.value).count("Did you mean") == 1
+    assert f"dbt-{misspelt}" not in str(error.value)
 
 
 def test_an_impossible_path_and_one_table_spelt_twice_are_refused(project):

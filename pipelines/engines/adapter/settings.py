@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Callable, Iterator
+from difflib import get_close_matches
 from functools import cache
 from importlib.util import find_spec
 from typing import Any, Literal
 
 from pydantic import ConfigDict, SecretStr, model_validator
 
+from pipelines.config.registry import engine_types
 from pipelines.core.config import Seconds
-from pipelines.core.errors import suggest
 from pipelines.core.secrets import register_secret
 from pipelines.core.settings import Capabilities, EngineSettings, UnknownType, secrets_within
 from pipelines.engines.adapter.traits import Traits, known_adapters, traits_of
@@ -41,8 +42,11 @@ class AdapterSettings(EngineSettings):
     def with_defaults(cls, name: str, table: dict[str, Any]) -> dict[str, Any]:
         adapter = table["type"].removeprefix(_PREFIX)
         if not _is_installed(adapter):
-            hint = "" if adapter in known_adapters() else suggest(adapter, known_adapters())
-            raise UnknownType(f"If it is a dbt adapter, install the package {_package(adapter)}.{hint}")
+            # Whatever has a misspelt name in a registry is a stranger's package.
+            known = {*known_adapters(), *engine_types()}
+            if adapter not in known and (close := get_close_matches(adapter, known, 1, cutoff=0.8)):
+                raise UnknownType(f"Did you mean '{close[0]}'?")
+            raise UnknownType(f"If it is a dbt adapter, install the package {_package(adapter)}.")
         return table
 
     @classmethod
@@ -150,7 +154,7 @@ def _capabilities(adapter: str, billed: bool | None, quiet_interval: float) -> C
     return Capabilities(
         dialect=traits.dialect,
         max_name_length=traits.max_name_length,
-        poll_seconds=1,
+        poll_seconds=1 if billed else 0.25,
         databases=traits.databases,
         case_sensitive=is_postgres,
         folds_unquoted_names=is_postgres,
