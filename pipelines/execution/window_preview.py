@@ -40,7 +40,9 @@ class WindowPreview:
             windows = ModelWindows(run, self._observed, node)
         except EngineError:  # its build will report this
             return True
-        self._states[node], survey, windowing = windows.settled(), windows.survey, windows.windowing
+        # A range that is only being planned is no unfinished backfill.
+        self._states[node] = replace(windows.settled(), backfill=windows.before.backfill)
+        survey, windowing = windows.survey, windows.windowing
         due = set(windows.to_build(plan.steps[node].cause))
         if windows.asked is not None:
             self.windows[node] = sorted(due)

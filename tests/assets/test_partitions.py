@@ -89,6 +89,8 @@ def test_the_commands_name_windows_and_refuse_bad_ranges(team):
     assert f"1 window ({day(3)}): kept" in note["note"]
     assert f"--from {day(3)} --to {day(2)}" in note["note"]
 
+    assert project.json("plan", "--from", day(2))["notes"] == plan["notes"]  # no backfill is unfinished
+
     done = project.cli("build", "--from", day(5), "--to", day(2))
     assert "3/3 windows of db/mart/daily" in done.stderr
     assert (team.ids("daily"), team.sql("from mart.total")) == ([1, 2, 4], [(3,)])
