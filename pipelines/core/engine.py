@@ -356,8 +356,8 @@ class Engine(ABC, Generic[Settings]):
         """A table's size, or None where counting is not worth its cost."""
         return self.query(f"SELECT count(*) AS n FROM {self.render(relation)}")[0]["n"]
 
-    def quick_row_count(self, relation: Relation) -> int | None:
-        """Like `row_count`, but None if it would take a scan of a large table."""
+    def row_count_to_report(self, relation: Relation, *, is_new: bool) -> int | None:
+        """None if counting would add much to a build's time. A table that `is_new` was just written whole."""
         return self.row_count(relation)
 
     def index(self, relation: Relation, key: Sequence[str]) -> None:

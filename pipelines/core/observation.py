@@ -66,6 +66,7 @@ class Observation:
     graph: Graph
     records: dict[Step, Record] = field(default_factory=dict)
     is_quick: bool = False  # it is enough that a step has seen what a quick look shows
+    unreachable: set[str] = field(default_factory=set)  # engines
     # The rest are by asset key.
     hints: dict[str, Hint] = field(default_factory=dict)  # of the tables that are large
     estimated: set[str] = field(default_factory=set)  # those whose signals stand on their hints alone

@@ -1,6 +1,6 @@
 """What a run is asked to do."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from pipelines.core.errors import UsageError
@@ -33,6 +33,15 @@ class Request:
 
     def without(self, ids: frozenset[str]) -> "Request":
         return replace(self, assets=self.assets - ids, checks=self.checks - ids)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What the worker saw as it planned a request. It spares the run the look that comes before its claim."""
+
+    steps: frozenset[str]  # the ids of those that may run
+    signals: Mapping[str, str]  # those that are slow to read, by asset key
+    seen_at: float  # Unix time
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,22 @@
 """The phases of a run: observe, plan, claim, and then dispatch the steps."""
 
+import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from functools import partial
 
 from pipelines.core.builder import RunContext
 from pipelines.core.cancellation import in_thread, interruptibly, stop_if_cancelled
+from pipelines.core.engine import Claim
 from pipelines.core.errors import EngineError, UsageError, redacted
 from pipelines.core.graph import Node, Step
 from pipelines.core.naming import Names
 from pipelines.core.observation import Observation
 from pipelines.core.planner import Plan, Planner
 from pipelines.core.report import Listener, Report
-from pipelines.core.requests import Request
+from pipelines.core.requests import Forecast, Request
 from pipelines.core.secrets import redact
 from pipelines.execution.claims import claimed
 from pipelines.execution.dispatch import Dispatcher
@@ -26,6 +28,9 @@ from pipelines.state.estimates import Estimates
 from pipelines.state.observer import Observer
 from pipelines.state.upgrade import store_upgraded_records
 from pipelines.workspace import Workspace
+
+# A forecast's signals serve for this long. Another run could come and go within a longer time.
+_FORECAST_SECONDS = 1
 
 
 def execute(
@@ -64,9 +69,11 @@ class Execution:
         run_id: str | None = None,
         *,
         is_warm: bool = False,
+        forecast: Forecast | None = None,
     ) -> None:
         """`is_warm` says that the projects are loaded, so that their builders start at once."""
         self._is_warm = is_warm
+        self._forecast = forecast
         self._held = ExitStack()
         self._workspace = workspace
         self._request = request
@@ -141,34 +148,45 @@ class Execution:
         if self._request.assets:
             prime_streams(workspace, run.names, planner.scope)
         observe = partial(observer.observe, planner.scope, quick=self._request.quick, to_build=True)
-        observed = observe()
-        if run.writable:
-            store_upgraded_records(workspace, run.names, observed)
-            Estimates(workspace, run.names).store_exact_looks(observed)
-        plan = planner.plan(observed)
-        to_claim: set[Step] = set()
-        while not plan.may_run <= to_claim:
-            to_claim |= plan.may_run  # it only grows, so the loop ends however the inputs change
-            self._recent = observed
-            steps = to_claim if run.writable else ()
-            with claimed(workspace, run.names, steps, self._on_wait) as claims:
+        to_claim, is_first = self._follow_forecast(), True
+        while True:
+            with claimed(workspace, run.names, to_claim if run.writable else (), self._on_wait) as claims:
                 # Another run may have finished some of the work, or made more, before the claim.
                 observed = observe(self._recent)
+                if is_first and run.writable:
+                    store_upgraded_records(workspace, run.names, observed)
+                    Estimates(workspace, run.names).store_exact_looks(observed)
                 plan = planner.plan(observed)
                 if plan.may_run <= to_claim:
-                    self.observed, self.plan = observed, plan
-                    self._listener.planned(plan.may_run)
-                    self._prepare_state(claims.keys() - {step.engine for step in observed.records})
-                    outcomes = Outcomes(run, observed, claims, self.report, self._listener)
-                    pipeline = StepPipeline(run, planner, plan, claims, outcomes)
-                    queue = StepQueue(workspace.graph, plan)
-                    with workspace.deferred_maintenance(claims):
-                        Dispatcher(run, plan, queue, pipeline).run()
-                        pipeline.finish(queue.held)
-                        self._held.close()  # after the last look, which is quicker than reopening
+                    if to_claim:
+                        self._dispatch(observed, plan, claims)
+                    break
+            to_claim |= plan.may_run  # it only grows, so the loop ends however the inputs change
+            self._recent, is_first = observed, False
         stop_if_cancelled()
         self._report_steps_not_run(observed, plan)
         return self.report
+
+    def _follow_forecast(self) -> set[Step]:
+        """Returns the steps to claim before the first look."""
+        if not (forecast := self._forecast):
+            return set()
+        if time.time() - forecast.seen_at < _FORECAST_SECONDS:
+            self._recent = Observation(self._run.names.graph, signals=dict(forecast.signals))
+        return {step for step in self._planner.scope if step.id in forecast.steps}
+
+    def _dispatch(self, observed: Observation, plan: Plan, claims: Mapping[str, Claim]) -> None:
+        workspace, run = self._workspace, self._run
+        self.observed, self.plan = observed, plan
+        self._listener.planned(plan.may_run)
+        self._prepare_state(claims.keys() - {step.engine for step in observed.records})
+        outcomes = Outcomes(run, observed, claims, self.report, self._listener)
+        pipeline = StepPipeline(run, self._planner, plan, claims, outcomes)
+        queue = StepQueue(workspace.graph, plan)
+        with workspace.deferred_maintenance(claims):
+            Dispatcher(run, plan, queue, pipeline).run()
+            pipeline.finish(queue.held)
+            self._held.close()  # after the last look, which is quicker than reopening
 
     def _prepare_state(self, engines: Iterable[str]) -> None:
         for engine in map(self._workspace.engine, sorted(engines)):

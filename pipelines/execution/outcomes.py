@@ -189,9 +189,8 @@ class Outcomes:
         built = replace(built, table=str(relation))
         if node.has_table:
             with suppress(EngineError, Cancelled), engine.session():  # the build stands without these
-                count = engine.row_count if built.from_scratch else engine.quick_row_count
                 is_counted = node.refresh is Refresh.STORED and "row_count" not in built.metadata
-                rows = count(relation) if is_counted else None
+                rows = engine.row_count_to_report(relation, is_new=built.from_scratch) if is_counted else None
                 size = {} if rows is None else {"row_count": rows}
                 built = replace(built, metadata={**size, **built.metadata}, columns=engine.columns(relation))
         self.report.built[node.key] = built

@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -31,8 +31,8 @@ from pipelines.sensors.freshness import FreshnessReporter
 from pipelines.sensors.heartbeat import ALWAYS_WITH_WORKER, live_worker, offer_to_worker, worker_problem
 from pipelines.sensors.in_flight import busy_steps
 from pipelines.sensors.merged import MergedAssets, is_owned_by_team
-from pipelines.sensors.pacing import RestingAssets
 from pipelines.sensors.recovery import decide_after_fix, unfed_assets
+from pipelines.sensors.resting import RESTING, Rest, RestingAssets
 from pipelines.sensors.run_requests import asset_key
 from pipelines.sensors.staleness import PausedStreams
 from pipelines.sensors.watch import Decision, StreamWatch, sensor_names
@@ -42,7 +42,6 @@ _STATUS_SECONDS = 10
 _SECONDS_PER_STREAM = 4
 _OTHER_SOURCES_SECONDS = 60
 _RECOVERY_SECONDS, _BILLED_RECOVERY_SECONDS = 15, 300
-_RESTING = "Nothing was due at the last look, and another would wake the warehouse."
 
 
 def build_sensors(live: LiveWorkspace) -> list[SensorDefinition]:
@@ -79,6 +78,10 @@ def _reporting_interval(workspace: Workspace) -> int:
 def _report(reporter: FreshnessReporter, context: SensorEvaluationContext, workspace: Workspace) -> None:
     if not is_owned_by_team(location_graph(context), asset_key(workspace.graph, reporter.key)):
         reporter.report(context.instance, workspace)
+
+
+def _stored(rest: Rest, context: SensorEvaluationContext, sensor: str) -> AbstractContextManager[None]:
+    return rest.stored_in(context.instance, f"{location_of_sensor(context) or ''}/{sensor}")
 
 
 def _busy(
@@ -131,7 +134,8 @@ def _stream_sensor(live: LiveWorkspace, key: str, name: str) -> SensorDefinition
             waiting: set[Step] = {step for step in new if isinstance(step, Node)}
             return waiting | _busy(context, workspace, held, names, wanted)
 
-        decision = watch.decide(unavailable)
+        with _stored(watch.rest, context, name):
+            decision = watch.decide(unavailable)
         reload = f"{new[0].id} is new. Reload the code location to have it built." if new else ""
         request = decision.request and replace(decision.request, checks=decision.request.checks & known)
         if not (request and request.ids):
@@ -182,7 +186,7 @@ def _stream_sensor(live: LiveWorkspace, key: str, name: str) -> SensorDefinition
 
 def _clock_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefinition:
     defined = live.loaded.graph
-    rest = RestingAssets(live.loaded.config, defined, keys, after=1)
+    resting = lru_cache(1)(partial(RestingAssets, keys=keys, after=1))  # an edit ends a rest
 
     @sensor(
         name="clock",
@@ -194,13 +198,14 @@ def _clock_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefinitio
         default_status=DefaultSensorStatus.RUNNING,
     )
     def clock(context: SensorEvaluationContext) -> RunRequest | SkipReason:
-        with _plain_errors():
-            if not (due := rest.due(workspace := live.current())):
-                return SkipReason(_RESTING)
+        with _plain_errors(), _stored(rest := resting(live.current()), context, "clock"):
+            if not (due := rest.due):
+                return SkipReason(RESTING)
+            workspace = rest.workspace
 
             def plan(held: Collection[str]) -> Decision:
                 decision = decide_by_clock(workspace, due, partial(_busy, context, workspace, held))
-                rest.note(due, decision.request.assets if decision.request else ())
+                rest.note_assets(due, decision.request.assets if decision.request else ())
                 if request := decision.request:
                     request = replace(request, checks=request.checks & defined.checks.keys())
                 return Decision(request, decision.reason)
@@ -213,7 +218,7 @@ def _clock_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefinitio
 def _recovery_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefinition:
     defined, engines = live.loaded.graph, live.loaded.config.engines
     is_billed = any(engines[defined.nodes[key].engine].capabilities.billed for key in keys)
-    rest = RestingAssets(live.loaded.config, defined, keys)
+    resting = lru_cache(1)(partial(RestingAssets, keys=keys))
 
     @sensor(
         name="after_a_fix",
@@ -223,14 +228,15 @@ def _recovery_sensor(live: LiveWorkspace, keys: Collection[str]) -> SensorDefini
         default_status=DefaultSensorStatus.RUNNING,
     )
     def after_a_fix(context: SensorEvaluationContext) -> RunRequest | SkipReason:
-        with _plain_errors():
-            if not (due := rest.due(workspace := live.current())):
-                return SkipReason(_RESTING)
+        with _plain_errors(), _stored(rest := resting(live.current()), context, "after_a_fix"):
+            if not (due := rest.due):
+                return SkipReason(RESTING)
+            workspace = rest.workspace
 
             def plan(held: Collection[str]) -> Decision:
                 busy = partial(_busy, context, workspace, held)
                 decision = decide_after_fix(context.instance, workspace, due, busy)
-                rest.note(due, decision.request.assets if decision.request else ())
+                rest.note_assets(due, decision.request.assets if decision.request else ())
                 if not (request := decision.request):
                     return decision
                 if new := request.assets - defined.nodes.keys():

@@ -19,12 +19,14 @@ from pipelines.dagster_internals.definitions import AssetCheckEvaluation
 from pipelines.dagster_internals.status import carry_over_results
 from pipelines.execution.freshness import judge_lag, measure_lag
 from pipelines.sensors.new_data import COLUMNS, column_schema, last_reported, report_new_data
-from pipelines.sensors.pacing import Budget, Rest, Turns
+from pipelines.sensors.pacing import Budget, Turns
+from pipelines.sensors.resting import UNREADABLE, Rest
 from pipelines.sensors.run_requests import asset_key, check_key
 from pipelines.state.observer import Observer
 from pipelines.workspace import Workspace
 
 _OBSERVATION_SECONDS = 60
+_SLOWEST_LOOK_SECONDS = 1  # a slower look counts as this, so that the next is within a minute
 _turns: dict[str, Turns] = {}  # by engine: Dagster ticks many sensors at once
 
 
@@ -42,26 +44,34 @@ class FreshnessReporter:
         self._observed_at = 0.0
         self._rest: Rest | None = None
         self._budget = Budget(share=0.02, most=1)  # without an index, finding the newest row is a scan
+        self._look_budget = Budget(share=0.02, most=1)
 
-    def report(self, instance: DagsterInstance, workspace: Workspace) -> None:
+    def report(self, instance: DagsterInstance, workspace: Workspace) -> bool:
+        """Returns whether it looked."""
         if workspace.graph.nodes[self.key].tool == PYTHON:  # the team's own asset reports its builds
-            return
-        self._rest = self._rest or Rest.for_table(workspace.config, self.key)
-        if self._rest.is_resting:
-            return
+            return True
+        self._rest = rest = self._rest or Rest.for_table(workspace, self.key)
+        with rest.stored_in(instance, f"freshness/{self.key}"):
+            # With no promise to judge, looking can wait: a run reports the data that it reads.
+            can_wait = self._look_budget.is_spent and self.key not in workspace.graph.freshness
+            if is_due := not (rest.is_resting or can_wait):
+                self._look(instance, workspace, rest)
+        return is_due
+
+    def _look(self, instance: DagsterInstance, workspace: Workspace, rest: Rest) -> None:
         promise, key = workspace.graph.freshness.get(self.key), asset_key(workspace.graph, self.key)
         try:
             newest = self._newest_data(instance, workspace)
         except EngineError as error:
             self._stamp = None
-            if not isinstance(error, UnreachableError):  # a query that fails wakes a warehouse too
-                self._rest.note(EngineError)
+            if not isinstance(error, UnreachableError):
+                rest.note(UNREADABLE)
             if promise:
                 self._publish(
                     instance, key, Verdict(False, message=f"It cannot be reached: {error}", errored=True)
                 )
             raise
-        self._rest.note(self.signal)
+        rest.note(self.signal)
         if promise:
             self._publish(instance, key, judge_lag(promise, newest and max(0.0, time.time() - newest)))
 
@@ -76,7 +86,9 @@ class FreshnessReporter:
             return newest
         names, seen_at = workspace.names(create=True), time.time()
         with _turns.setdefault(node.engine, Turns(1)).take(), engine.hold():
+            started = time.monotonic()
             self.signal = signal = Observer(workspace, names).arrival(node)
+            self._look_budget.spend(min(time.monotonic() - started, _SLOWEST_LOOK_SECONDS))
             is_same = bool(last and signal and last.shows(signal))
             is_settled = is_same and last and (not last.is_provisional or last_id == self._confirmed)
             is_due = signal not in (None, self._empty_signal) and not is_settled

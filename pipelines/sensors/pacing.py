@@ -3,15 +3,12 @@
 import math
 import threading
 import time
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 
-from pipelines.core.config import Config
-from pipelines.core.graph import Graph, split_key
 from pipelines.core.hints import Hint
 
 _LONGEST_TURN_SECONDS = 2
-_REST_AFTER_SECONDS = 600
 _SHARE = 0.04
 _SHARE_WHILE_SILENT = 0.01  # while the engine's statistics, or the tables' layout, show no write to them
 
@@ -134,57 +131,3 @@ class Turns:
         finally:
             if has_turn:
                 self._free.release()
-
-
-class Rest:
-    """Lets a billed warehouse suspend itself: once looks have found nothing new for a while, they get rare.
-
-    They are then due at multiples of `seconds` by the clock, so all watchers wake the warehouse together.
-    """
-
-    def __init__(self, seconds: float, after: float = _REST_AFTER_SECONDS) -> None:
-        """With no `seconds`, it never rests."""
-        self._seconds = seconds
-        self._after = after
-        self._found: object = None
-        self._changed_at = self._looked_at = -math.inf
-
-    @classmethod
-    def for_table(cls, config: Config, key: str) -> "Rest":
-        """A stream's own `min_interval` is always kept to."""
-        has_pace = key in config.streams and config.streams[key].min_interval is not None
-        return cls(0 if has_pace else config.engines[split_key(key)[0]].capabilities.quiet_seconds)
-
-    def note(self, found: object) -> None:
-        """Call it after each look, with a value that differs from the last if there was anything new."""
-        self._looked_at = time.time()
-        if found != self._found or self._changed_at == -math.inf:
-            self._found, self._changed_at = found, self._looked_at
-
-    @property
-    def is_resting(self) -> bool:
-        if not (self._seconds and self._looked_at - self._changed_at >= self._after):
-            return False
-        return time.time() // self._seconds == self._looked_at // self._seconds
-
-
-class RestingAssets:
-    """Rests those of a sensor's assets that are on a billed warehouse, and keeps the others at their pace."""
-
-    def __init__(
-        self, config: Config, graph: Graph, keys: Collection[str], after: float = _REST_AFTER_SECONDS
-    ) -> None:
-        quiet = {key: config.engines[graph.nodes[key].engine].capabilities.quiet_seconds for key in keys}
-        self._keys = set(keys)
-        self._billed = {key for key in keys if quiet[key]}
-        self._rest = Rest(min(filter(None, quiet.values()), default=0), after)
-        self._code: object = None
-
-    def due(self, code: object) -> set[str]:
-        """The assets to look at now. That is all of them after a change of `code`."""
-        is_resting, self._code = self._rest.is_resting and code is self._code, code
-        return self._keys - self._billed if is_resting else self._keys
-
-    def note(self, looked_at: Collection[str], requested: Collection[str]) -> None:
-        if not self._billed.isdisjoint(looked_at):
-            self._rest.note(None if self._billed.isdisjoint(requested) else object())

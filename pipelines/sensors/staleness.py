@@ -47,8 +47,7 @@ class _PausedStream:
             last = last_reported(instance, asset_key(graph, self._key))
             if last and graph.nodes[self._key].external and not last.is_ours:
                 return  # an asset of the team's writes it, and reports that itself
-            self._reporter.report(instance, self.workspace)
-            if self._judged != self._reporter.signal:
+            if self._reporter.report(instance, self.workspace) and self._judged != self._reporter.signal:
                 self._say_what_is_outdated(instance)
                 self._judged = self._reporter.signal
         finally:

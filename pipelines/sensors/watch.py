@@ -10,14 +10,15 @@ from dataclasses import dataclass, replace
 from pipelines.core.config import Config
 from pipelines.core.errors import EngineError, UnreachableError
 from pipelines.core.fingerprints import fingerprint
-from pipelines.core.graph import Check, Step, asset_of
+from pipelines.core.graph import PYTHON, Check, Step, asset_of
 from pipelines.core.hints import Hint
 from pipelines.core.implicit import InputKind, input_named
 from pipelines.core.naming import Names
 from pipelines.core.observation import Observation
 from pipelines.core.planner import Plan, Planner
-from pipelines.core.requests import Request, steps_request, stream_request
-from pipelines.sensors.pacing import ExactLooks, Rest
+from pipelines.core.requests import Forecast, Request, steps_request, stream_request
+from pipelines.sensors.pacing import ExactLooks
+from pipelines.sensors.resting import RESTING, UNREADABLE, Rest
 from pipelines.state.estimates import Estimates
 from pipelines.state.observer import Observer
 from pipelines.state.upgrade import store_upgraded_records
@@ -42,6 +43,11 @@ class Decision:
 
     request: Request | None
     reason: str
+    forecast: Forecast | None = None
+
+
+class _UnreadableStream(UnreachableError):
+    """The engine answers, but refuses the query."""
 
 
 class StreamWatch:
@@ -66,8 +72,9 @@ class StreamWatch:
         self._quiet: Decision | None = None  # the last decision, if it was that there is nothing to do
         self._seen: tuple[Names, list[Hashable], str | None] | None = None
         self._look_again_at = 0.0
-        self._rest = Rest.for_table(config, key)
+        self.rest = Rest.for_table(workspace, key)
         self._signal: str | None = None  # the stream's, at the last full look
+        self._new_signal: str | None = None  # the stream's, if reading it is what led to this full look
         others = (config.engines[engine] for engine in self.engines if engine != self.engine)
         self._others_rest = max((each.capabilities.quiet_seconds for each in others), default=0)
         self._large: dict[str, Hint] = {}  # the large tables of the last look
@@ -97,10 +104,16 @@ class StreamWatch:
 
     def decide(self, busy: Callable[[Names, Collection[Step]], Collection[Step]]) -> Decision:
         """What to build now. `busy` says which of some steps other runs are about to take."""
-        if self._quiet and self._rest.is_resting:
-            return self._quiet
-        decision = self._decide(busy)
-        self._rest.note(self._signal)  # only new data counts, or the retries of a failure would never rest
+        if self.rest.is_resting:
+            return self._quiet or Decision(None, RESTING)
+        try:
+            decision = self._decide(busy)
+        except _UnreadableStream as error:
+            self._quiet, self._look_again_at = Decision(None, str(error)), 0
+            self.rest.note(UNREADABLE)
+            raise
+        # Only new data counts, or the retries of a failure would never rest.
+        self.rest.note(self._signal, is_settled=bool(self._quiet))
         return decision
 
     def _decide(self, busy: Callable[[Names, Collection[Step]], Collection[Step]]) -> Decision:
@@ -111,6 +124,7 @@ class StreamWatch:
         commits = self._commits()
         if self._large:
             self._exact.note(commits)
+        self._new_signal = None
         if self.seconds_quiet > 0 and self._quiet and self._is_unchanged(names, stamps):
             return self._quiet
         self._quiet = None
@@ -128,7 +142,7 @@ class StreamWatch:
             step, why = next(iter(plan.steps.items()))
             self._exact.note_run(is_exact=not observed.is_quick)
             request = replace(steps_request(plan.steps), quick=observed.is_quick and bool(observed.hints))
-            return Decision(request, f"{step.id}: {why}.")
+            return Decision(request, f"{step.id}: {why}.", self._forecast(observed, plan, now))
         elif plan.waiting:
             blocker = next(iter(plan.waiting.values())).id
             reason = observed.unreadable.get(blocker) or f"{blocker} failed, and will be tried again."
@@ -140,6 +154,17 @@ class StreamWatch:
             wait = max(wait, self._others_rest - now % self._others_rest)
         self._look_again_at = min(plan.retry_at or now + wait, now + wait)
         return self._quiet
+
+    def _forecast(self, observed: Observation, plan: Plan, now: float) -> Forecast | None:
+        if any(step.tool == PYTHON for step in plan.may_run):  # such a run has several stages
+            return None
+        nodes = (observed.graph.nodes[key] for key in observed.signals.keys() - observed.hints.keys())
+        signals = {
+            node.key: observed.signals[node.key]
+            for node in nodes
+            if node.watched and not self.workspace.engine(node.engine).signals.knows_outside_writes
+        }
+        return Forecast(frozenset(step.id for step in plan.may_run), signals, now)
 
     def _look(
         self, names: Names, planner: Planner, now: float, commits: Hashable
@@ -191,9 +216,12 @@ class StreamWatch:
         return tuple(layouts)
 
     def _observe(self, names: Names, planner: Planner, *, quick: bool) -> Observation:
-        observed = Observer(self.workspace, names).observe(planner.scope, quick=quick)
+        signals = {self.key: self._new_signal} if quick and self._new_signal else {}
+        recent = Observation(names.graph, signals=signals)
+        observed = Observer(self.workspace, names).observe(planner.scope, recent, quick=quick)
         if self.key in observed.unreadable:
-            raise UnreachableError(f"{self.key} cannot be reached: {observed.unreadable[self.key]}")
+            kind = UnreachableError if self.engine in observed.unreachable else _UnreadableStream
+            raise kind(f"{self.key} cannot be reached: {observed.unreadable[self.key]}")
         store_upgraded_records(self.workspace, names, observed)
         return observed
 
@@ -224,6 +252,7 @@ class StreamWatch:
             if self.key in self._large:
                 hint, seen = observer.hints([self.key]).get(self.key), self._large[self.key]
                 return hint is not None and (hint.token, hint.activity) == (seen.token, seen.activity)
-            return observer.signal(node) == seen_signal
+            self._new_signal = observer.signal(node)
+            return self._new_signal == seen_signal
         except EngineError:
             return False

@@ -66,6 +66,7 @@ class Observer:
                             self._note_signal(observed, node, recent)
             except EngineError as error:
                 observed.unreadable.update({asset_of(step): str(error) for step in engine_steps})
+                observed.unreachable.update([name] * isinstance(error, UnreachableError))
         self._estimate(observed, recent, to_build=to_build)
         upgrade_records(replace(observed, declared_only=True))
         reader = InputReader(self._workspace, self._names, observed)

@@ -17,6 +17,7 @@ from pipelines.state.records import Parts, StepRecords
 
 _FLUSH_SECONDS = 2
 _BILLED_FLUSH_SECONDS = 30
+_FLUSH_SHARE = 0.03  # of a run's time, on an engine that is slow to write
 
 
 @dataclass
@@ -25,6 +26,7 @@ class _Batch:
 
     steps: set[Step] = field(default_factory=set)
     flushed_at: float = field(default_factory=time.monotonic)
+    write_seconds: float = 0  # that the last write took
     lock: threading.RLock = field(default_factory=threading.RLock)
 
 
@@ -61,7 +63,10 @@ class Recorder:
     def write(self, records: Mapping[Step, Record], parts: Parts | None = None) -> None:
         """Stores records now, in this thread's transaction if it has one. The observation is not changed."""
         if self._store:
+            started = time.monotonic()
             self._store.write(records, parts)
+            for step in records:
+                self._batches[step.engine].write_seconds = time.monotonic() - started
 
     def flush(self, engines: Collection[str] | None = None) -> None:
         """Stores what is unwritten on these engines, or on all."""
@@ -73,6 +78,7 @@ class Recorder:
                     batch.flushed_at = time.monotonic()
 
     def flush_if_due(self, engine: str, billed: bool) -> None:
-        waited = time.monotonic() - self._batches[engine].flushed_at
-        if waited > (_BILLED_FLUSH_SECONDS if billed else _FLUSH_SECONDS):
+        batch = self._batches[engine]
+        paced = min(max(_FLUSH_SECONDS, batch.write_seconds / _FLUSH_SHARE), _BILLED_FLUSH_SECONDS)
+        if time.monotonic() - batch.flushed_at > (_BILLED_FLUSH_SECONDS if billed else paced):
             self.flush([engine])

@@ -233,12 +233,10 @@ class Supervisor:
         with self._lock:
             if self.stopped.is_set() or request.ids & self._submitted_ids():
                 return None
-            done = self._submit(
-                Task(
-                    str(uuid.uuid4()),
-                    Trigger(request, sensor, workspace.graph.hash, self._id, decision.reason),
-                )
+            trigger = Trigger(
+                request, sensor, workspace.graph.hash, self._id, decision.reason, decision.forecast
             )
+            done = self._submit(Task(str(uuid.uuid4()), trigger))
         outcome = done.result()
         if outcome and outcome.stale:
             self._check_files.set()

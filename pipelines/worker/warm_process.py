@@ -21,7 +21,7 @@ from pipelines.core.cancellation import has_abandoned_work
 from pipelines.core.errors import PipelinesError
 from pipelines.core.graph import PYTHON, Graph, Step
 from pipelines.core.report import Listener
-from pipelines.core.requests import Request
+from pipelines.core.requests import Forecast, Request
 from pipelines.core.secrets import RedactedStream
 from pipelines.dagster_internals.definitions import IMPLICIT_ASSET_JOB_NAME
 from pipelines.dagster_internals.runs import create_run, end_run, execute_run, planned_work, was_interrupted
@@ -48,6 +48,7 @@ class Trigger:
     graph_hash: str  # of the graph that the request was planned on
     worker: str
     reason: str
+    forecast: Forecast | None = None
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ class _Runner:
         self._live = live
         self._workspace: Workspace | None = None
         self._result = RunReport(Graph({}, {}, {}))  # of the run under way
+        self._forecast: Forecast | None = None  # for the run under way
         self._job = lru_cache(_JOBS_KEPT)(self._make_job)
 
     def warm_up(self) -> None:
@@ -149,6 +151,7 @@ class _Runner:
         else:
             return Outcome("It was deleted before it started.")
         self._result = result = RunReport(workspace.graph)
+        self._forecast = trigger.forecast if trigger else None
         for engine in {step.engine for step in steps} & workspace.config.engines.keys():
             workspace.engine(engine).keep_warm(only_watches=False)
         # Upkeep waits until the run's events are stored, so readers get to the new data first.
@@ -165,8 +168,9 @@ class _Runner:
         assert workspace
 
         def start(request: Request, listener: Listener, run_id: str) -> Execution:
+            forecast, self._forecast = self._forecast, None
             self._result.executions.append(
-                Execution(workspace, request, None, listener, run_id, is_warm=True)
+                Execution(workspace, request, None, listener, run_id, is_warm=True, forecast=forecast)
             )
             return self._result.executions[-1]
 

@@ -1,7 +1,7 @@
 """Streams, incrementals and transfers that count as large, driven as a sensor drives them."""
 
 from pipelines.core import hints
-from pipelines.execution.executor import execute
+from pipelines.execution.executor import Execution
 from pipelines.sensors import pacing
 from pipelines.sensors.watch import StreamWatch
 from pipelines.workspace import Workspace
@@ -75,10 +75,12 @@ class Large(Mart):
         """Runs what each stream calls for, and returns the reports. If `busy`, another run has every step."""
         for share in ("_SHARE", "_SHARE_WHILE_SILENT"):
             self._patch(pacing, share, 1e9 if exact else 1e-9)
-        requests = (
-            w.decide(lambda names, steps: steps if busy else ()).request for w in self.watches.values()
-        )
-        return [execute(self.project.workspace, request) for request in requests if request]
+        decisions = (w.decide(lambda names, steps: steps if busy else ()) for w in self.watches.values())
+        return [
+            Execution(self.project.workspace, each.request, forecast=each.forecast).run()
+            for each in decisions
+            if each.request
+        ]
 
     def settle(self):
         """Lets the exact looks come until nothing runs, and returns the keys of what they built."""

@@ -4,6 +4,7 @@ import math
 import re
 import threading
 from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from datetime import date, datetime
 from decimal import Decimal
@@ -196,8 +197,13 @@ class AdapterEngine(Engine[AdapterSettings]):
         def key(name: str) -> str:
             return name if self.capabilities.case_sensitive else name.lower()
 
-        places = {(r.schema, r.database) for r in relations}
-        listed = {place: {key(name): kind for name, kind in self.tables(*place).items()} for place in places}
+        def listing(place: tuple[str, str | None]) -> dict[str, str]:
+            return {key(name): kind for name, kind in self.tables(*place).items()}
+
+        places = list({(r.schema, r.database) for r in relations})
+        with ThreadPoolExecutor(self.settings.threads) as pool:  # each listing is a round trip or more
+            in_turn = len(places) < 2 or self.settings.threads < 2
+            listed = dict(zip(places, (map if in_turn else pool.map)(listing, places), strict=True))
         return {r: kind for r in relations if (kind := listed[r.schema, r.database].get(key(r.name)))}
 
     def columns(self, relation: Relation) -> dict[str, str]:
@@ -226,5 +232,5 @@ class AdapterEngine(Engine[AdapterSettings]):
         for statement in self.traits.clone:
             self.execute(statement.format(source=self.render(source), copy=self.render(copy)))
 
-    def quick_row_count(self, relation: Relation) -> int | None:
-        return None
+    def row_count_to_report(self, relation: Relation, *, is_new: bool) -> int | None:
+        return self.row_count(relation) if is_new and self.traits.counts_quickly else None

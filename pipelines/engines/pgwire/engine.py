@@ -216,8 +216,8 @@ class WireEngine(Engine[AnySettings]):
     def tables(self, schema: str, database: str | None = None) -> dict[str, str]:
         return {relation.name: kind for relation, kind in self._kinds_in([schema]).items()}
 
-    def quick_row_count(self, relation: Relation) -> int | None:
-        return None if self.signals.hints({relation: None}) else self.row_count(relation)
+    def row_count_to_report(self, relation: Relation, *, is_new: bool) -> int | None:
+        return self.row_count(relation) if is_new or not self.signals.hints({relation: None}) else None
 
     def cancel(self) -> None:
         self._forget_inherited()

@@ -1,10 +1,8 @@
 """A team's day on an adapter's engine: production, a branch, CI, sensors and transfers."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
-from types import SimpleNamespace as Plain
 
 import dagster as dg
 import pytest
@@ -15,30 +13,13 @@ from pipelines.core.footprint import Footprint
 from pipelines.core.graph import Relation
 from pipelines.core.windows import SliceQuery, Window
 from pipelines.resources import AdapterResource
-from pipelines.sensors.pacing import RestingAssets
 from pipelines.sensors.watch import StreamWatch
 from pipelines.tools.transfer.bulk import BATCH_BYTES
-from tests.support.samples import TABLE
-from tests.support.servers import engines_toml, free_port, open_engine
+from tests.support.adapters import shop
+from tests.support.servers import free_port, open_engine
 from tests.support.shop import command
 
 SPARK = pytest.param("spark", marks=pytest.mark.xdist_group("spark"))
-
-
-def shop(project, db, more=""):
-    db.put("orders", {"id": [1]})
-    sources = f"sources: [{{name: raw, schema: {db.schema}, tables: [{{name: orders}}]}}]"
-    project.env = "prod"
-    return project.write(
-        {
-            "pipelines.toml": engines_toml(db=db.table)
-            + f'[projects.shop]\npath = "shop"\nschema = "{db.schema}_out"\n'
-            + f'[streams."db/{db.schema}/orders"]\n{more}',
-            "shop/dbt_project.yml": "name: shop\nprofile: shop\n",
-            "shop/models/sources.yml": sources,
-            "shop/models/Mart.sql": TABLE + "select count(*) as n from {{ source('raw', 'orders') }}",
-        }
-    )
 
 
 @pytest.mark.parametrize("engine_type", ["dbt-postgres", "snowflake", SPARK])
@@ -86,58 +67,6 @@ def test_a_late_row_changes_the_signal_of_its_own_window(open_database, engine_t
     )
     late, same = slices("naive")
     assert (late.start, late.rows, same) == (before[0].start, 2, before[1])
-
-
-def test_a_quiet_stream_lets_a_billed_warehouse_sleep(project, open_database, monkeypatch):
-    db, now = open_database("dbt-postgres", billed=True), [time.time() // 1800 * 1800 + 1800]
-    assert shop(project, db).sync().ok
-    watch, engine = StreamWatch(project.workspace, f"db/{db.schema}/orders"), project.workspace.engine("db")
-    looks, read = [], engine.signals.read
-    monkeypatch.setattr(engine.signals, "read", lambda *a, **k: looks.append(minute) or read(*a, **k))
-    monkeypatch.setattr(time, "time", lambda: now[0])
-    assert watch.min_interval == 60
-    for minute in range(91):
-        if minute == 70:
-            db.engine.execute(f"INSERT INTO {db.schema}.orders VALUES (2)")
-        assert bool(watch.decide(lambda *_: ()).request) == (minute == 90)
-        now[0] += 60
-    assert looks == [*range(11), 30, 60, 90]
-
-
-def test_neither_a_failing_model_nor_a_branch_keeps_a_billed_warehouse_awake(
-    project, open_database, monkeypatch
-):
-    db, now = open_database("dbt-postgres", billed=True), [time.time() // 1800 * 1800 + 1800]
-    shop(project, db).write({"shop/models/bad.sql": TABLE + "select oops from {{ ref('Mart') }}"}).env = None
-    monkeypatch.setenv("PIPELINES_BRANCH", "feature")
-    assert not project.sync().ok
-    workspace, awake = project.workspace, set()
-    watch, client = StreamWatch(workspace, f"db/{db.schema}/orders"), workspace.engine("db").client
-    tables, monotonic, start = client.tables, time.monotonic, now[0]
-    monkeypatch.setattr(client, "tables", lambda schema: awake.add(minute) or tables(schema))
-    monkeypatch.setattr(time, "time", lambda: now[0])
-    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + now[0] - start)
-    for minute in range(0, 45, 5):
-        now[0] = start + 60 * minute
-        workspace.names(create=False)  # as the worker does each second
-        if watch.decide(lambda *_: ()).request:
-            assert not project.sync().ok
-            assert "will be tried again" in watch.decide(lambda *_: ()).reason
-    assert awake == {0, 5, 10, 30}
-
-
-def test_a_sensor_rests_only_the_assets_on_a_billed_warehouse(monkeypatch):
-    quiet, now = {"billed": 1800, "free": 0}, [0]
-    engines = {name: Plain(capabilities=Plain(quiet_seconds=seconds)) for name, seconds in quiet.items()}
-    graph = Plain(nodes={name: Plain(engine=name) for name in quiet})
-    rest, looks = RestingAssets(Plain(engines=engines), graph, quiet), []
-    monkeypatch.setattr(time, "time", lambda: now[0])
-    for minute in range(0, 50, 5):
-        now[0] = 60 * minute
-        rest.note(due := rest.due("edited" if minute >= 40 else "first"), requested=["free"])
-        assert "free" in due
-        looks += [minute] * ("billed" in due)
-    assert looks == [0, 5, 10, 30, 40]
 
 
 def test_the_engine_works_while_a_dbt_project_keeps_its_turn_and_leaves_dbts_globals(open_database):

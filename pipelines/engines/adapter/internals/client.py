@@ -69,13 +69,17 @@ class Client:
 
     @contextmanager
     def session(self, *, apart: bool = False) -> Iterator[_Slot]:
-        """Gives this thread a connection, opened on first use. Nested blocks share it unless `apart`."""
+        """Gives this thread a connection, opened on first use. Nested blocks share it.
+
+        One that is `apart` is not shared, and is new if a used one could have cached a table's old state.
+        """
         outer = getattr(self._thread, "slot", None)
         if outer and not apart:
             yield outer
             return
         with self._lock:
-            slot = self._idle.pop() if self._idle else _Slot(time.time())
+            must_be_new = apart and self._traits.stale_sessions
+            slot = self._idle.pop() if self._idle and not must_be_new else _Slot(time.time())
             self._busy.add(slot)
         if time.time() - slot.used_at > _IDLE_SECONDS:
             self._close(slot)
@@ -143,12 +147,14 @@ class Client:
     # Statements
 
     @contextmanager
-    def _reading(self, reads_data: bool = True) -> Iterator[_Slot]:
-        """With `reads_data`, the block may read a table that others change, and leave its session stale."""
+    def _reading(self, reads_data: bool = True, *, lists_files: bool = True) -> Iterator[_Slot]:
+        """With `reads_data`, the block uses a team's table. If it `lists_files`, its session may go stale."""
         if reads_data:
             stop_if_cancelled()
-        with self._connected() as slot:
-            slot.is_spent |= reads_data and self._traits.stale_sessions
+        goes_stale = reads_data and lists_files and self._traits.stale_sessions
+        is_nested = bool(getattr(self._thread, "slot", None))
+        with self.session(apart=goes_stale and not is_nested), self._connected() as slot:
+            slot.is_spent |= goes_stale
             slot.may_be_cancelled = reads_data
             try:
                 yield slot
@@ -231,7 +237,7 @@ class Client:
         raise EngineError(f"Engine '{self._name}' keeps failing to list the schema {schema.schema}.")
 
     def columns(self, table: Relation) -> dict[str, str]:
-        with self._reading():
+        with self._reading(lists_files=False):
             found = self.adapter.get_columns_in_relation(self.relation(table))
         return {column.name: _type_of(column) for column in found}
 

@@ -252,12 +252,13 @@ class NodeRunner:
         # Where dbt borrows our connection, this spares it opening one of its own.
         existing = engine.schemas() if engine.capabilities.transactions else ()
         database = self.invocation.config.credentials.database
-        if new := {each for each in schemas if each.database != database or each.schema not in existing}:
-            with self._connection():
-                self._task.create_schemas(self.adapter, new)
         with self._connection():
             # An adapter may learn from the nodes which views are dropped when a table is replaced.
             self.adapter.set_relations_cache(per_schema, clear=True, required_schemas=schemas)
+        unlisted = (each for each in schemas if each.database != database or each.schema not in existing)
+        if new := {s for s in unlisted if not self.adapter.cache.get_relations(s.database, s.schema)}:
+            with self._connection():
+                self._task.create_schemas(self.adapter, new)
 
     def _run_hooks(self, when: RunHookType, extras: dict[str, Any]) -> None:
         if not self._hooks:
