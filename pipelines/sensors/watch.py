@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -72,6 +72,7 @@ class StreamWatch:
         self._quiet: Decision | None = None  # the last decision, if it was that there is nothing to do
         self._seen: tuple[Names, list[Hashable], str | None] | None = None
         self._look_again_at = 0.0
+        self._look_seconds: deque[float] = deque(maxlen=3)
         self.rest = Rest.for_table(workspace, key)
         self._signal: str | None = None  # the stream's, at the last full look
         self._new_signal: str | None = None  # the stream's, if reading it is what led to this full look
@@ -100,7 +101,8 @@ class StreamWatch:
             return self._source.poll_seconds
         # Watching must not become a server's main load, and need not be much quicker than the pace.
         paced = self.min_interval if self._source.billed else self.min_interval / 10
-        return max(self._source.poll_seconds, paced, 4 * seconds)
+        self._look_seconds.append(seconds)  # one slow look must not delay the next event fourfold
+        return max(self._source.poll_seconds, paced, 4 * min(self._look_seconds))
 
     def decide(self, busy: Callable[[Names, Collection[Step]], Collection[Step]]) -> Decision:
         """What to build now. `busy` says which of some steps other runs are about to take."""

@@ -110,3 +110,9 @@ def test_a_stream_that_is_refused_rests_and_an_outage_does_not(
         else:
             assert "No." in watch.decide(lambda *_: ()).reason
         now[0] += 300
+
+
+def test_the_pause_follows_slow_looks_but_not_a_single_one(project, open_database):
+    db = open_database("dbt-postgres")
+    watch = StreamWatch(shop(project, db).workspace, f"db/{db.schema}/orders")
+    assert [watch.pause_after_look(seconds) for seconds in (0.01, 0.5, 2, 0.5, 2)] == [0.25, 0.25, 0.25, 2, 2]

@@ -108,7 +108,6 @@ class NodeRunner:
         self.on_connect: Callable[[Any], None] = lambda driver: None  # given each connection that dbt opens
         self._stop_statements_on_cancel()
         self.guard: Guard | None = None  # set on a branch
-        self._thread = threading.local()
 
     @contextmanager
     def in_batch(self, node: Node, batch: Batch | None) -> Iterator[None]:
