@@ -141,6 +141,14 @@ class Signals(ABC):
         """SQL for a date or time in seconds since 1970. One with no time zone is taken as UTC."""
         raise NotImplementedError
 
+    def is_instant(self, kind: str) -> bool:
+        """Whether a type, in lower case, holds moments rather than local times."""
+        return "with time zone" in kind or kind.startswith("timestamptz")
+
+    def microbatch_instant(self, time: str) -> str | None:
+        """SQL for a time as dbt's microbatch filter reads it, if it takes the session's zone for that."""
+        return None
+
     def row_checksum(self, columns: Mapping[str, str]) -> str:
         """SQL for a whole number that depends on these columns' values alone, and that can be summed."""
         raise NotImplementedError

@@ -30,11 +30,26 @@ class Window(NamedTuple):
     start: datetime
     end: datetime
 
-    def condition(self, column: str) -> str:
+    def condition(self, column: str, dialect: str = "", kind: str = "") -> str:
         """SQL for a row's being in it. A column with no time zone is compared as local time."""
+        if dialect == "bigquery":
+            return self._bigquery_condition(column, kind)
+        if dialect in ("athena", "trino"):
+            return self._trino_condition(column)
         return f"{column} >= '{self.start}' AND {column} < '{self.end}'"
 
-    def bigquery_condition(self, column: str, kind: str = "") -> str:
+    def _trino_condition(self, column: str) -> str:
+        """Trino compares no time with text, and would take a local time to be in the session's zone."""
+
+        def within(kind: str, start: datetime, end: datetime) -> str:
+            time = f"CAST({column} AS {kind})"
+            return f"{time} >= TIMESTAMP '{start}' AND {time} < TIMESTAMP '{end}'"
+
+        as_instant = within("TIMESTAMP(6) WITH TIME ZONE", *self)
+        as_local = within("TIMESTAMP(6)", *(moment.replace(tzinfo=None) for moment in self))
+        return f"IF(TYPEOF({column}) LIKE '%with time zone', {as_instant}, {as_local})"
+
+    def _bigquery_condition(self, column: str, kind: str) -> str:
         """BigQuery's literals must suit the column's type. It prunes partitions only if `kind` gives that."""
         start, end = (moment.replace(tzinfo=None) for moment in self)
         if kind.upper() == "DATE":  # a date is in the window that has its midnight

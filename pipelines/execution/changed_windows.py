@@ -30,7 +30,8 @@ class ChangedWindows:
         node, windowing = self._node, self._node.windows
         if not (self._transfers and numbers and windowing):
             return {}
-        columns = self._run.workspace.engine(node.engine).columns(self._run.names.relation(node.key))
+        engine = self._run.workspace.engine(node.engine)
+        columns = engine.columns(self._run.names.relation(node.key))
         found = columns_named([windowing.column], columns)
         kind = columns[found[0]].lower() if found else ""
         if not found or not (kind.startswith("timestamp") or (kind == "date" and windowing.size != "hour")):
@@ -38,7 +39,7 @@ class ChangedWindows:
 
         def text(moment: datetime) -> str:
             local = moment.date() if kind == "date" else moment.replace(tzinfo=None)
-            return str(moment if "with time zone" in kind else local)
+            return str(moment if engine.signals.is_instant(kind) else local)
 
         bounds = [
             (text(start), text(end)) for start, end in (windowing.window(*run) for run in ranges(numbers))

@@ -17,6 +17,7 @@ from pipelines.core.workspace import WorkspaceView
 from pipelines.state.observer import Observer
 
 TIME = ""  # among an input's columns, the entry that names its time column
+_INSTANT = "timestamp with time zone"
 _QUARTER_HOUR = 900  # every time zone's midnight is on one
 _MOST_RANGES = 200  # in one filter
 _ONE_NAME = re.compile(r'\w+|"[^"]+"|`[^`]+`')
@@ -28,7 +29,7 @@ def time_column(engine: Engine, written: str, columns: Mapping[str, str]) -> tup
     """The SQL and type of what a project gives as a time column. None if the table has no such column."""
     if found := columns_named([written], columns):
         return engine.quote(found[0]), columns[found[0]].lower()
-    return None if _ONE_NAME.fullmatch(written) else (written, "timestamp with time zone")
+    return None if _ONE_NAME.fullmatch(written) else (written, _INSTANT)
 
 
 class TimedTable:
@@ -37,12 +38,11 @@ class TimedTable:
     def __init__(self, engine: Engine, windowing: Windowing, time: tuple[str, str]) -> None:
         self._engine = engine
         self._windowing = windowing
+        if windowing.is_microbatch and (instant := engine.signals.microbatch_instant(time[0])):
+            time = instant, _INSTANT
         self._column, self._kind = column, kind = time
-        self._is_bigquery = engine.capabilities.dialect == "bigquery"
         self._is_text = bool(re.match("(var)?char|text|string", kind))
-        self._has_zone = bool(re.search(r"with time zone|tz\b", kind)) or (
-            kind == "timestamp" and self._is_bigquery
-        )
+        self._has_zone = engine.signals.is_instant(kind)
         self._time = f"CAST(SUBSTR({column}, 1, 10) AS DATE)" if self._is_text else column
         # What a window's scan gave, by the hash of the metadata that the table then had there.
         self.scanned: dict[tuple[int | None, int], Sequence[int] | None] = {}
@@ -91,11 +91,7 @@ class TimedTable:
             # Engines differ in which window of its day they give a date to, and text may sort into the day
             # before.
             window = Window(start - timedelta(days=is_by_day), end + timedelta(days=is_by_day))
-            wanted.append(
-                window.bigquery_condition(self._column, self._kind)
-                if self._is_bigquery
-                else window.condition(self._column)
-            )
+            wanted.append(window.condition(self._column, self._engine.capabilities.dialect, self._kind))
         where = " OR ".join(wanted + [f"{self._column} IS NULL"] * undated)
         query = SliceQuery(self._time, seconds, columns, f"({where})")
         return self._by_window(self._engine.signals.slices(source, query), numbers, undated)

@@ -26,6 +26,12 @@ class AdapterSignals(Signals):
     def unix_time(self, time: str) -> str:
         return self.engine.traits.unix_time.format(time)
 
+    def is_instant(self, kind: str) -> bool:
+        return described(self.engine, {"time": kind})[0].family == "instant"
+
+    def microbatch_instant(self, time: str) -> str | None:
+        return self.engine.traits.microbatch_instant.format(time) or None
+
     def row_checksum(self, columns: Mapping[str, str]) -> str:
         return f"CAST({row_hash(self.engine, described(self.engine, columns))} AS DECIMAL(38, 0))"
 

@@ -35,6 +35,7 @@ class Traits:
     as_nanoseconds: Mapping[str, str] = field(default_factory=dict)  # since 1970, where the driver would err
     row_hash: str = ""  # a function of all of a row's columns that gives a 64-bit integer
     unix_time: str = ""  # as in `Signals.unix_time`; without it, inputs are not followed window by window
+    microbatch_instant: str = ""  # as in `Signals`
     clone: tuple[str, ...] = ("CREATE TABLE {copy} AS SELECT * FROM {source}",)
 
 
@@ -78,6 +79,9 @@ _TRINO = Traits(
     wrapped_driver=True,
     families={"real": "float32"},
     as_text={"nested": "JSON_FORMAT(CAST({} AS JSON))", "json": "JSON_FORMAT({})", "binary": "TO_HEX({})"},
+    unix_time="TO_UNIXTIME(IF(TYPEOF({0}) LIKE '%with time zone', CAST({0} AS TIMESTAMP(6) WITH TIME ZONE), "
+    "WITH_TIMEZONE(CAST({0} AS TIMESTAMP(6)), 'UTC')))",
+    microbatch_instant="CAST({} AS TIMESTAMP(6) WITH TIME ZONE)",
 )
 _KNOWN = {
     "postgres": _POSTGRES,
@@ -121,6 +125,7 @@ _KNOWN = {
         as_nanoseconds=dict.fromkeys(("timestamp", "instant"), "DATE_PART(EPOCH_NANOSECOND, {})"),
         row_hash="HASH({})",  # its casts to text round times and doubles
         unix_time="DATE_PART(EPOCH_SECOND, {})",
+        microbatch_instant="CAST({} AS TIMESTAMP_TZ)",
         clone=("CREATE TRANSIENT TABLE {copy} CLONE {source}",),
     ),
     "trino": _TRINO,

@@ -179,7 +179,7 @@ class BigQueryDbt(DbtBackend):
             return None
         else:
             raise UsageError(f"Its event_time is {written}, and its table has no such column.")
-        in_window = batch.windows[0].bigquery_condition(f"DBT_INTERNAL_DEST.{column}", kind)
+        in_window = batch.windows[0].condition(f"DBT_INTERNAL_DEST.{column}", "bigquery", kind)
         return f"{in_window} and {facts.partition_filter(target.old, 'DBT_INTERNAL_DEST.')}"
 
     def _prepare(self, node: Node, *, full_refresh: bool) -> str:

@@ -62,6 +62,9 @@ class BigQuerySignals(Signals):
     def unix_time(self, time: str) -> str:
         return f"UNIX_SECONDS(CAST({time} AS TIMESTAMP))"
 
+    def is_instant(self, kind: str) -> bool:
+        return kind == "timestamp" or super().is_instant(kind)
+
     def row_checksum(self, columns: Mapping[str, str]) -> str:
         names = (name for name in sorted(columns) if name not in table_facts.PSEUDO_COLUMNS)
         values = ", ".join(f"t.{self.engine.quote(name)} AS c{at}" for at, name in enumerate(names))

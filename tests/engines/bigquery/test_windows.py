@@ -301,7 +301,8 @@ def test_a_windows_filter_suits_each_type_in_any_zone(engine, kind):
     windowing = Windowing("v", "day", datetime(2024, 3, 31), zone="Europe/London")
     window = windowing.window(windowing.number_at(windowing.begin))
     rows = f"(SELECT CAST(DATETIME '2024-03-31 23:30:00' AS {kind}) AS v)"
-    both = f"{window.bigquery_condition('v', kind)} AS typed, {window.bigquery_condition('v')} AS untyped"
+    typed, untyped = (window.condition("v", "bigquery", each) for each in (kind, ""))
+    both = f"{typed} AS typed, {untyped} AS untyped"
     assert set(engine.query(f"SELECT {both} FROM {rows}")[0].values()) == {kind != "TIMESTAMP"}
 
 

@@ -8,6 +8,7 @@ from dbt.contracts.graph.nodes import BatchContext
 from pipelines.core.windows import Batch, Window, Windowing
 
 _IDS = {"hour": "%Y%m%dT%H", "day": "%Y%m%d", "month": "%Y%m", "year": "%Y"}
+_BACKTICKS = ("bigquery", "databricks", "spark")  # these take "name" for text
 
 
 def with_batch_hooks(config: Any, batch: Batch) -> Any:
@@ -27,7 +28,6 @@ def set_window(node: Any, windowing: Windowing, window: Window) -> None:
 
 def keep_to_window(node: Any, windowing: Windowing, window: Window, adapter: str) -> None:
     """A row outside its window would be added again by each rebuild, or lost with another window's."""
-    condition = window.condition(windowing.column)
-    if adapter == "bigquery":
-        condition = window.bigquery_condition(windowing.column.replace('"', "`"))
+    column = windowing.column.replace('"', "`") if adapter in _BACKTICKS else windowing.column
+    condition = window.condition(column, adapter)
     node.raw_code = f"select * from (\n{node.raw_code}\n) as in_window where {condition}"
