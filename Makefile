@@ -3,7 +3,7 @@ BIN := .venv/bin
 export DO_NOT_TRACK := 1
 export DAGSTER_DISABLE_TELEMETRY := 1
 
-.PHONY: install adapters dev test test-spark lint bench soak
+.PHONY: install adapters dev test test-spark test-trino lint bench soak
 
 install: .venv/installed
 
@@ -30,6 +30,11 @@ test: install
 # The whole contract suite on Spark, of which `make test` runs a part.
 test-spark: adapters
 	$(BIN)/pytest -m '' -k spark tests/contract tests/engines/adapter
+
+# The contract suite on Trino, which micromamba installs.
+test-trino: install
+	$(BIN)/uv pip install --python $(BIN)/python --no-python-downloads --constraint constraints.txt --editable '.[test-trino]'
+	$(BIN)/pytest -m on_request -k trino tests/contract tests/engines/adapter
 
 lint: install
 	$(BIN)/ruff check .

@@ -107,6 +107,32 @@ class SparkBrake:
         return spark.server().is_sleeping()
 
 
+class TrinoBrake:
+    """A table of the blackhole connector can be told to wait before it gives its row."""
+
+    def __init__(self, db, folder):
+        self.db, self.pause = db, unwatched_name(db)
+        self.release()
+
+    def _define(self, rest):
+        self.db.engine.execute(f"CREATE OR REPLACE VIEW {self.pause} AS SELECT {rest}")
+
+    def apply(self, seconds):
+        table = f"blackhole.default.{self.db.schema}_{seconds}"
+        one_row = "split_count = 1, pages_per_split = 1, rows_per_page = 1"
+        self.db.engine.execute(
+            f"CREATE TABLE {table} (zero INTEGER) WITH ({one_row}, page_processing_delay = '{seconds}s')"
+        )
+        self._define(f"zero + 1 AS one FROM {table}")
+
+    def release(self):
+        self._define("1 AS one")
+
+    def is_running(self):
+        busy = "state IN ('RUNNING', 'FINISHING') AND regexp_like(query, '(?i)insert into \\S+slow')"
+        return bool(self.db.engine.query(f"SELECT 1 FROM system.runtime.queries WHERE {busy}"))
+
+
 class RisingWaveBrake(PostgresBrake):
     def server(self):
         """The PostgreSQL database behind the stand-in."""
@@ -159,4 +185,5 @@ BRAKES = {
     "rockset": RocksetBrake,
     "dbt-postgres": AdapterPostgresBrake,
     "spark": SparkBrake,
+    "trino": TrinoBrake,
 }

@@ -22,7 +22,7 @@ def pytest_collection_modifyitems(items):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         engine, tool = params.get("site") or (params.get("db") or params.get("probed"), "")
         if "spark" in item.name and not item.name.startswith(QUICK_ON_SPARK):
-            item.add_marker(pytest.mark.all_of_spark)
+            item.add_marker(pytest.mark.on_request)
         if (kind := params.get("kind")) and kind not in KINDS[tool]:
             items.remove(item)
         for mark in gaps.marks(engine, tool, kind or params.get("name") or item.originalname[len("test_") :]):

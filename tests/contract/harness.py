@@ -8,9 +8,9 @@ from tests.support.servers import ADAPTER_TYPES, engine_types
 
 def case(engine_type, *values, group=None, id=None):
     """A test's parameters. All of Spark's tests go to one process, so that one server is started."""
-    marks = (
-        [pytest.mark.xdist_group(group)] if (group := "spark" if engine_type == "spark" else group) else []
-    )
+    group = "spark" if engine_type == "spark" else group
+    marks = [pytest.mark.xdist_group(group)] if group else []
+    marks += [pytest.mark.on_request] * (engine_type == "trino")
     return pytest.param(*values, id=id, marks=marks)
 
 

@@ -47,6 +47,7 @@ def dbt_files(engine_type, raw, pause, begin):
     unique_key, with_key = "id", events
     if engine_type == "rockset":  # it merges on _id alone
         unique_key, with_key = "_id", f"select cast(id as string) as _id, id, amount from {source('events')}"
+    merging = {"incremental_strategy": "merge"} if engine_type == "trino" else {}  # its default appends
     batches = {"event_time": "happened", "batch_size": "day", "begin": begin} | {
         "postgres": {"unique_key": "id"},
         "dbt-postgres": {"unique_key": "id"},
@@ -61,7 +62,7 @@ def dbt_files(engine_type, raw, pause, begin):
         "inlined": model("ephemeral", events),
         "ephemeral": model("table", f"select id, amount from {ref('inlined')}"),
         "append": model("incremental", events),
-        "keyed": model("incremental", with_key, unique_key=unique_key),
+        "keyed": model("incremental", with_key, unique_key=unique_key, **merging),
         "microbatch": model(
             "incremental",
             f"select id, amount, happened from {source('events')}",

@@ -26,7 +26,8 @@ def test_the_catalog_follows_tables_with_awkward_names(db):
     assert (engine.kinds([absent]), engine.tables(db.schema)) == ({}, {})
     assert db.schema not in engine.schemas()
 
-    rows = {"id": [1], "select": ["a"], "Two Words": ["b"], "größe": ["c"]}
+    is_trino = db.table["type"] == "trino"  # it keeps no capitals in a column's name either
+    rows = {"id": [1], "select": ["a"], "two words" if is_trino else "Two Words": ["b"], "größe": ["c"]}
     name = "order" if db.table["type"] in ("spark", "trino") else "Order-Items"  # they keep no capitals
     table = db.put(name, rows)
     assert db.schema in engine.schemas()

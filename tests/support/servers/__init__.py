@@ -33,7 +33,7 @@ from pipelines.config.registry import engine_types as installed_types
 
 TOOLS = Path(__file__).parents[3] / ".tools"
 # The types that the engine for any dbt adapter serves here. They are optional installs.
-ADAPTER_TYPES = ["dbt-postgres", "snowflake", "spark"]
+ADAPTER_TYPES = ["dbt-postgres", "snowflake", "spark", "trino"]
 
 
 def engine_types():
@@ -79,7 +79,7 @@ def tool_environment(name, requirements, base_python=lambda: sys.executable):
 
 def require_adapter(name):
     if not find_spec(f"dbt.include.{name}"):
-        unavailable(f"dbt-{name} is not installed. `make adapters` installs it.")
+        unavailable(f"dbt-{name} is not installed. `make adapters` or `make test-trino` installs it.")
 
 
 def free_port():
