@@ -41,6 +41,7 @@ class Forecast:
 
     steps: frozenset[str]  # the ids of those that may run
     signals: Mapping[str, str]  # those that are slow to read, by asset key
+    versions: Mapping[str, str]  # of the steps' records, by id
     seen_at: float  # Unix time
 
 

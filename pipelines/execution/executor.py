@@ -15,6 +15,7 @@ from pipelines.core.graph import Node, Step
 from pipelines.core.naming import Names
 from pipelines.core.observation import Observation
 from pipelines.core.planner import Plan, Planner
+from pipelines.core.records import Record
 from pipelines.core.report import Listener, Report
 from pipelines.core.requests import Forecast, Request
 from pipelines.core.secrets import redact
@@ -29,7 +30,7 @@ from pipelines.state.observer import Observer
 from pipelines.state.upgrade import store_upgraded_records
 from pipelines.workspace import Workspace
 
-# A forecast's signals serve for this long. Another run could come and go within a longer time.
+# A forecast's signals serve for this long. What is built with an outdated one must be built again.
 _FORECAST_SECONDS = 1
 
 
@@ -147,7 +148,7 @@ class Execution:
         observer = Observer(workspace, run.names)
         if self._request.assets:
             prime_streams(workspace, run.names, planner.scope)
-        observe = partial(observer.observe, planner.scope, quick=self._request.quick, to_build=True)
+        observe = partial(observer.observe_again, planner.scope, quick=self._request.quick, to_build=True)
         to_claim, is_first = self._follow_forecast(), True
         while True:
             with claimed(workspace, run.names, to_claim if run.writable else (), self._on_wait) as claims:
@@ -171,9 +172,11 @@ class Execution:
         """Returns the steps to claim before the first look."""
         if not (forecast := self._forecast):
             return set()
-        if time.time() - forecast.seen_at < _FORECAST_SECONDS:
-            self._recent = Observation(self._run.names.graph, signals=dict(forecast.signals))
-        return {step for step in self._planner.scope if step.id in forecast.steps}
+        scope = self._planner.scope
+        if forecast.signals and time.time() - forecast.seen_at < _FORECAST_SECONDS:
+            records = {step: Record(forecast.versions.get(step.id, "")) for step in scope}
+            self._recent = Observation(self._run.names.graph, records, signals=dict(forecast.signals))
+        return {step for step in scope if step.id in forecast.steps}
 
     def _dispatch(self, observed: Observation, plan: Plan, claims: Mapping[str, Claim]) -> None:
         workspace, run = self._workspace, self._run

@@ -16,6 +16,7 @@ from pipelines.core.implicit import InputKind, input_named
 from pipelines.core.naming import Names
 from pipelines.core.observation import Observation
 from pipelines.core.planner import Plan, Planner
+from pipelines.core.records import Record
 from pipelines.core.requests import Forecast, Request, steps_request, stream_request
 from pipelines.sensors.pacing import ExactLooks
 from pipelines.sensors.resting import RESTING, UNREADABLE, Rest
@@ -75,6 +76,7 @@ class StreamWatch:
         self._look_seconds: deque[float] = deque(maxlen=3)
         self.rest = Rest.for_table(workspace, key)
         self._signal: str | None = None  # the stream's, at the last full look
+        self._records: dict[Step, Record] = {}  # as of the last full look
         self._new_signal: str | None = None  # the stream's, if reading it is what led to this full look
         others = (config.engines[engine] for engine in self.engines if engine != self.engine)
         self._others_rest = max((each.capabilities.quiet_seconds for each in others), default=0)
@@ -132,7 +134,7 @@ class StreamWatch:
         self._quiet = None
         planner, now = Planner(names, self._request), time.time()
         observed, plan = self._look(names, planner, now, commits)
-        self._signal = observed.signals.get(self.key)
+        self._signal, self._records = observed.signals.get(self.key), observed.records
         if plan.steps and (taken := busy(names, plan.steps)):
             plan = planner.plan(observed, now=now, busy=taken)
             if not plan.steps:
@@ -166,7 +168,8 @@ class StreamWatch:
             for node in nodes
             if node.watched and not self.workspace.engine(node.engine).signals.knows_outside_writes
         }
-        return Forecast(frozenset(step.id for step in plan.may_run), signals, now)
+        versions = {step.id: record.version for step, record in observed.records.items()}
+        return Forecast(frozenset(step.id for step in plan.may_run), signals, versions, now)
 
     def _look(
         self, names: Names, planner: Planner, now: float, commits: Hashable
@@ -219,8 +222,8 @@ class StreamWatch:
 
     def _observe(self, names: Names, planner: Planner, *, quick: bool) -> Observation:
         signals = {self.key: self._new_signal} if quick and self._new_signal else {}
-        recent = Observation(names.graph, signals=signals)
-        observed = Observer(self.workspace, names).observe(planner.scope, recent, quick=quick)
+        recent = Observation(names.graph, self._records, signals=signals) if signals else None
+        observed = Observer(self.workspace, names).observe_again(planner.scope, recent, quick=quick)
         if self.key in observed.unreadable:
             kind = UnreachableError if self.engine in observed.unreachable else _UnreadableStream
             raise kind(f"{self.key} cannot be reached: {observed.unreadable[self.key]}")

@@ -83,6 +83,15 @@ class Observer:
                 self.look_for_edits(observed, node)  # otherwise this waits until the transfer's turn
         return observed
 
+    def observe_again(
+        self, steps: Collection[Step], recent: Observation | None, *, quick: bool, to_build: bool = False
+    ) -> Observation:
+        """Uses `recent` only if no step has run since, as that run may have read newer data than it shows."""
+        observed = self.observe(steps, recent, quick=quick, to_build=to_build)
+        if recent and any(observed.record(step).version != recent.record(step).version for step in steps):
+            return self.observe(steps, quick=quick, to_build=to_build)
+        return observed
+
     def look_for_edits(self, observed: Observation, transfer: Node) -> None:
         """Reads the signals at both ends of a transfer that nothing else shows to be out of date."""
         config, record = self._workspace.config.transfers[transfer.key], observed.record(transfer)

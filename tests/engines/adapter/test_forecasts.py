@@ -64,13 +64,45 @@ def test_a_row_that_arrives_after_the_forecast_is_neither_missed_nor_appended_ag
     assert (worker.counts("Mart"), worker.counts("log")) == ([3], [1, 3])
 
 
-def test_an_old_forecast_does_not_undo_the_record_of_a_run_that_came_between(project, db):
+def test_an_old_forecast_is_not_recorded_as_what_a_table_read(project, db):
     worker = Worker(shop(project, db), db)
     worker.insert()
     decision = worker.decide()
     worker.insert()
-    assert project.sync().built
-    assert worker.run(decision, seen_at=decision.forecast.seen_at - 1) == []
+    assert worker.run(decision, seen_at=decision.forecast.seen_at - 1) == ["Mart"]
+    assert not worker.decide().request
+
+
+@pytest.mark.parametrize("after", ["the watch's scan", "the forecast", "the run's first look"])
+def test_a_run_that_comes_and_goes_after_a_look_is_not_repeated(project, db, monkeypatch, after):
+    log = "{{ config(materialized='incremental') }} select n from {{ ref('Mart') }}"
+    worker = Worker(shop(project, db).write({"shop/models/log.sql": log}), db)
+    signals = worker.workspace.engine("db").signals
+
+    def other_run():
+        worker.insert()
+        assert project.sync().built
+
+    def overtaken(*arguments, read=signals.read, **options):
+        signal = read(*arguments, **options)
+        monkeypatch.setattr(signals, "read", read)
+        other_run()
+        return signal
+
+    worker.insert()
+    if after == "the watch's scan":
+        monkeypatch.setattr(signals, "read", overtaken)
+        if (decision := worker.decide()).request:
+            worker.run(decision, **JUST_NOW)
+    elif after == "the forecast":
+        decision = worker.decide()
+        other_run()
+        worker.run(decision, **JUST_NOW)
+    else:
+        request = worker.decide().request
+        monkeypatch.setattr(signals, "read", overtaken)
+        Execution(worker.workspace, request).run()
+    assert worker.counts("log") == [1, 3]
 
 
 def test_a_step_that_the_forecast_lacks_is_claimed_too(project, db, monkeypatch):
