@@ -263,7 +263,7 @@ class _Parser:
         except UsageError as error:
             self.fail(where, str(error))
         self.known_engine(engine, where)
-        if relation.database == self.engines[engine].default_database:
+        if self.engines[engine].is_default_database(relation.database):
             relation = relation._replace(database=None)
         return make_key(engine, relation)
 

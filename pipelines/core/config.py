@@ -152,5 +152,5 @@ class Config:
         """`database` as asset keys spell it: None where it is the engine's default."""
         if engine in self.migrations and self.migrations[engine].ignores_databases:
             return None
-        defaults = (self.engines[engine].default_database, *self.database_aliases.get(engine, ()))
-        return None if database in defaults else database
+        is_alias = database in self.database_aliases.get(engine, ())
+        return None if is_alias or self.engines[engine].is_default_database(database) else database

@@ -160,7 +160,7 @@ def _stored_name(config: Config, node: Node, suffix: str = "") -> Relation:
         limit = capabilities.max_name_length
         return (text[: limit - len(suffix)] + suffix).encode()[:limit].decode(errors="ignore")
 
-    return Relation(stored("schema"), stored("name", suffix), table.database)
+    return Relation(stored("schema"), stored("name", suffix), table.database and stored("database"))
 
 
 def _promises(

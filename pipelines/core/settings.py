@@ -114,6 +114,10 @@ class EngineSettings(BaseModel):
         """The database that three-part asset keys refer to."""
         return getattr(self, self.database_key) if self.database_key else None
 
+    def is_default_database(self, name: str | None) -> bool:
+        one, other = name or "", self.default_database or ""
+        return one == other if self.capabilities.case_sensitive else one.lower() == other.lower()
+
     @property
     def project_schema(self) -> str | None:
         """The `schema` of a project that sets none, if these settings give one."""

@@ -144,8 +144,8 @@ class ManifestReader:
         def stored(key: str, written_by: str) -> Relation:
             table, unquoted = split_key(key)[1], _unquoted(self._resources[written_by])
             folded = unquoted if capabilities.folds_unquoted_names else ()
-            parts = folded if capabilities.case_sensitive else ("schema", "name")
-            return table._replace(**{part: fold_case(getattr(table, part)) for part in parts})
+            parts = folded if capabilities.case_sensitive else table._fields
+            return table._replace(**{part: fold_case(getattr(table, part) or "") for part in parts})
 
         built = {stored(key, id_): key for id_, key in self.keys.items() if not id_.startswith("source.")}
         for id_, key in self.keys.items():

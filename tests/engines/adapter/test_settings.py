@@ -9,6 +9,7 @@ from pipelines.engines.adapter.settings import AdapterSettings
 from pipelines.resources import AdapterResource
 from pipelines.sql.parser import parse
 from pipelines.workspace import load_config
+from tests.support.servers import require_adapter
 from tests.support.shop import command
 
 ENGINE = '[engines.db]\ntype = "dbt-postgres"\nhost = "127.0.0.1"\nuser = "u"\ndbname = "d"\npassword = "p"\n'
@@ -73,6 +74,30 @@ def test_a_project_takes_the_engines_schema_and_is_told_that_no_write_is_held_ba
     assert config.projects["shop"].target_schema == "sales"
     assert "cannot hold back a write" in config.warnings[0]
     assert not config_of(project, ENGINE + PROJECT).warnings
+
+
+def on_snowflake(project, stream, source_database):
+    require_adapter("snowflake")
+    engine = '[engines.db]\ntype = "snowflake"\naccount = "a"\nuser = "u"\ndatabase = "Analytics"\n'
+    source = f"{{name: raw, database: {source_database}, tables: [{{name: orders}}]}}"
+    return project.write(
+        {
+            "pipelines.toml": f'{engine}{PROJECT}[streams."{stream}"]',
+            "shop/dbt_project.yml": "name: shop\nprofile: shop\n",
+            "shop/models/sources.yml": f"sources: [{source}]",
+            "shop/models/mart.sql": "select * from {{ source('raw', 'orders') }}",
+        }
+    )
+
+
+def test_a_stream_feeds_its_readers_however_they_spell_the_default_database(project):
+    graph = on_snowflake(project, "db/analytics/raw/orders", "ANALYTICS").workspace.graph
+    assert graph.downstream(["db/raw/orders"]) == graph.nodes.keys() == {"db/raw/orders", "db/main/mart"}
+
+
+def test_two_spellings_of_another_database_are_refused(project):
+    with pytest.raises(UsageError, match="name one table in two ways"):
+        assert on_snowflake(project, "db/lake/raw/orders", "LAKE").workspace.graph
 
 
 def test_keys_are_told_apart_as_secrets_and_paths():
