@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from sqlglot import Dialect, MappingSchema, exp, parse
+from sqlglot.dialects.dialect import NormalizationStrategy
 from sqlglot.errors import ParseError
 from sqlglot.lineage import to_node
 from sqlglot.optimizer import Scope, traverse_scope
@@ -35,7 +36,7 @@ _Item = _Output | ColumnId
 def trace_query(sql: str, dialect: str, catalog: Catalog) -> TableLineage:
     """Raises Untraceable if not even the names of its columns can be told."""
     try:
-        return _Query(_parse(sql, dialect), Dialect.get_or_raise(dialect), catalog).trace()
+        return _Query(*_as_shown(_parse(sql, dialect), Dialect.get_or_raise(dialect)), catalog).trace()
     except ParseError as error:  # its message would quote the SQL, which may hold a secret
         line = f", at line {error.errors[0]['line']} once compiled" if error.errors else ""
         raise Untraceable(f"sqlglot cannot parse its SQL{line}") from None
@@ -69,6 +70,16 @@ def _parse(sql: str, dialect: str) -> exp.Expr:
             if isinstance(call.expression, exp.Func):
                 _restore_columns(call)
     return query
+
+
+def _as_shown(query: exp.Expr, dialect: Dialect) -> tuple[exp.Expr, Dialect]:
+    """An engine that stores plain names in upper case shows them in lower case, in keys and in columns."""
+    if dialect.normalization_strategy is not NormalizationStrategy.UPPERCASE:
+        return query, dialect
+    for name in query.find_all(exp.Identifier):
+        if name.name.isupper() and name.name.replace("$", "_").isidentifier():
+            name.set("this", name.name.lower())
+    return query, type(dialect)(normalization_strategy="lowercase")
 
 
 def _name_arrays(query: exp.Expr) -> None:

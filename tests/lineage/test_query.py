@@ -114,6 +114,15 @@ def test_a_query_that_cannot_be_read_is_refused_without_quoting_it(sql):
     assert "secret" not in str(caught.value)
 
 
+@pytest.mark.parametrize("dialect", ["snowflake", "oracle"])
+def test_names_that_are_stored_in_upper_case_are_traced_as_the_engine_shows_them(dialect):
+    sql = 'select A.X + z as Total, "Y", "Items" as "Kept", x + 1 from S.a join "S"."B" using (id)'
+    lineage = trace(sql, dialect)
+    origins = {name: short(found) for name, found in lineage.origins.items()}
+    assert origins == {"total": "a.x b.z", "y": "a.y", "Kept": "b.Items"}
+    assert (list(lineage.untraced), short(lineage.conditions)) == (["*"], "a.id b.id")
+
+
 def test_conditions_are_kept_apart_from_values():
     lineage = trace("with c as (select id, y as w from s.a) select z from c join s.b using (id) where w > 0")
     assert (short(lineage.origins["z"]), short(lineage.conditions)) == ("b.z", "a.id a.y b.id")
