@@ -226,7 +226,7 @@ class _Parser:
             settings = engine_spec(engine_type).settings
             table = settings.with_defaults(name, {**table, "type": engine_type})
         except UnknownType as error:
-            self.fail(where, f"unknown type '{table['type']}'. {error} {choices}")
+            self.fail(where, f"unknown type '{table['type']}'. " + f"{error} {choices}".lstrip())
         except (UsageError, ValueError) as error:
             self.fail(where, str(error))
         table = settings.with_paths(table, lambda key, path: self.path(path, _child(where, key)))

@@ -46,6 +46,8 @@ class AdapterSettings(EngineSettings):
             known = {*known_adapters(), *engine_types()}
             if adapter not in known and (close := get_close_matches(adapter, known, 1, cutoff=0.8)):
                 raise UnknownType(f"Did you mean '{close[0]}'?")
+            if not re.fullmatch(r"[a-z][a-z0-9_-]*", adapter):  # no package could have this name
+                raise UnknownType
             raise UnknownType(f"If it is a dbt adapter, install the package {_package(adapter)}.")
         return table
 

@@ -43,6 +43,8 @@ def config_of(project, text):
     [
         ('[engines.db]\ntype = "teradata"', "engines.db: unknown type.* install the package dbt-teradata"),
         ('[engines.db]\ntype = "snowflak"', "Did you mean 'snowflake'"),
+        ('[engines.db]\ntype = ""', r"unknown type ''\. Use the name"),
+        ('[engines.db]\ntype = "my lake"', r"unknown type 'my lake'\. Use the name"),
         ('[engines.db]\ntype = "base"', "unknown type 'base'"),
         (f'{ENGINE}[transfers."db/a/b"]\nfrom = "db/c/d"', 'transfers."db/a/b": .* not its destination'),
     ],
