@@ -33,8 +33,8 @@ def differing_from_production(workspace: WorkspaceView) -> set[str]:
         records = production_records(workspace.engine(engine), steps)
         if records is None:
             raise UsageError(
-                f"Engine '{engine}': this login may not read {STATE_SCHEMA}.records, which says what code "
-                "production holds. Grant it that, or do not defer."
+                f"Engine '{engine}': this login may not read the tables in {STATE_SCHEMA}, which say what "
+                "code production holds. Grant it that, or do not defer."
             )
         changed |= {step.id for step in steps if _differs(graph, step, records.get(step, Record()))}
         changed |= {

@@ -13,7 +13,9 @@ from pipelines.core.workspace import WorkspaceView
 ASSET_PREFIX = "asset:"
 _MOST_IN_A_WRITE = 1000
 _NOT_PERMITTED = re.compile(
-    r"(permission|access)[ _]?denied|insufficient[ _](privileges|permissions)", re.IGNORECASE
+    r"(permission|access)( was |[ _])?denied|insufficient[ _](privileges|permissions)"
+    r"|(object|table) \S+ does not exist or not authorized",  # Snowflake, of a table that it has just listed
+    re.IGNORECASE,
 )
 
 Parts = Mapping[Step, Mapping[str, str]]  # other records, by name, that a step's claim covers

@@ -255,5 +255,5 @@ def test_a_login_that_cannot_read_productions_records_is_told_so(project, postgr
     shop.sql("db", f"CREATE ROLE {role} LOGIN PASSWORD '{postgres.get('password', '')}'")
     settings = (shop.root / "pipelines.toml").read_text()
     shop.write({"pipelines.toml": settings.replace(f'user = "{postgres["user"]}"', f'user = "{role}"')})
-    with pytest.raises(UsageError, match=r"may not read pipelines_state\.records"):
+    with pytest.raises(UsageError, match=r"may not read the tables in pipelines_state,"):
         command(shop, "plan")

@@ -3,10 +3,13 @@
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
+from pipelines.core.errors import EngineError
 from pipelines.engines.adapter import records
+from pipelines.state.records import read_if_permitted
 
 
 @pytest.fixture
@@ -76,3 +79,25 @@ def test_what_was_dropped_with_its_schema_does_not_come_back(db):
         other.drop_schema(db.schema)
         db.engine.records.write(db.schema, {"new": "x"})
         assert other.records.read(db.schema) == {"new": "x"}
+
+
+def refusing(message):
+    return Mock(**{"records.read.side_effect": EngineError(message)})
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "[INSUFFICIENT_PERMISSIONS] Insufficient privileges:\nUser does not have USE SCHEMA on Schema 'a.b'.",
+        "003001 (42501): SQL access control error:\nInsufficient privileges to operate on table 'T'",
+        "002003 (42S02): SQL compilation error:\nObject 'A.B.T' does not exist or not authorized.",
+        "The SELECT permission was denied on the object 't', database 'a', schema 'b'.",
+    ],
+)
+def test_state_that_is_closed_to_the_login_is_known_by_each_warehouses_words(message):
+    assert read_if_permitted(refusing(message), "state", None) is None
+
+
+def test_a_misspelt_database_is_not_taken_for_someone_elses_state():
+    with pytest.raises(EngineError):
+        read_if_permitted(refusing("Database 'A' does not exist or not authorized."), "state", None)
