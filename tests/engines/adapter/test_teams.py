@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
+from threading import Barrier
 
 import dagster as dg
 import pytest
@@ -102,6 +103,22 @@ def test_on_snowflake_a_table_is_judged_by_its_metadata_and_a_view_by_its_rows(o
     ]
     moment = datetime(2024, 1, 1, 0, 0, 0, 1000, UTC)
     assert engine.signals.read(table) != first[0]
+
+
+def test_listing_many_schemas_again_opens_no_connection(open_database, monkeypatch):
+    engine = open_engine({**open_database("dbt-postgres").table, "threads": 6})
+    adapter, together, sessions = engine.client.adapter, Barrier(6), set()
+
+    def listing(schema):
+        sessions.add(engine.query("SELECT pg_backend_pid() AS pid")[0]["pid"])
+        together.wait(30)
+        return []
+
+    monkeypatch.setattr(adapter, "list_relations_without_caching", listing)
+    for _ in range(2):
+        engine.kinds([Relation(schema, "t") for schema in "abcdef"])
+    engine.close()
+    assert len(sessions) == 6
 
 
 def test_a_source_is_read_a_part_at_a_time(open_database):

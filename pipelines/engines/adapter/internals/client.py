@@ -49,6 +49,7 @@ class Client:
         self._thread = threading.local()
         self._lock = threading.Lock()
         self._idle: list[_Slot] = []
+        self._most_idle = max(_MOST_IDLE, settings.threads)  # each look lists schemas in that many threads
         self._busy: set[_Slot] = set()
         self.adapter = adapter = _new_adapter(settings)
         self.macros = Macros(adapter, {**dict(adapter.config.credentials.connection_info()), "name": name})
@@ -90,7 +91,7 @@ class Client:
             self._thread.slot, slot.used_at = outer, time.time()
             with self._lock:
                 self._busy.remove(slot)
-                if is_kept := not (slot.is_spent or len(self._idle) >= _MOST_IDLE):
+                if is_kept := not (slot.is_spent or len(self._idle) >= self._most_idle):
                     self._idle.append(slot)
             if not is_kept:
                 self._close(slot)
