@@ -115,8 +115,8 @@ class EngineSettings(BaseModel):
         return getattr(self, self.database_key) if self.database_key else None
 
     def is_default_database(self, name: str | None) -> bool:
-        one, other = name or "", self.default_database or ""
-        return one == other if self.capabilities.case_sensitive else one.lower() == other.lower()
+        """Whether asset keys leave it out. Records are stored by key, so a released rule cannot change."""
+        return name == self.default_database
 
     @property
     def project_schema(self) -> str | None:

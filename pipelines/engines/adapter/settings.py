@@ -124,6 +124,10 @@ class AdapterSettings(EngineSettings):
         found = (self.profile_keys.get(key) for key in ("database", "dbname", "catalog"))
         return next(filter(None, found), None)
 
+    def is_default_database(self, name: str | None) -> bool:
+        one, other = name or "", self.default_database or ""
+        return one == other if self.capabilities.case_sensitive else one.lower() == other.lower()
+
     @property
     def project_schema(self) -> str | None:
         return self.profile_keys.get("schema")
