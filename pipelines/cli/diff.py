@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from pipelines.cli._options import json_option, resolve_key
+from pipelines.cli._options import defer_option, json_option, resolve_key
 from pipelines.cli._output import counted, format_rows, print_json, progress, stdout_to_stderr
 from pipelines.cli._signals import cancelled_by_signals
 from pipelines.core.builder import RunContext
@@ -24,6 +24,7 @@ from pipelines.workspace import Workspace
 @click.option("--rebuild", is_flag=True, help="Compare an incremental model with a build from scratch.")
 @click.option("--by", multiple=True, metavar="COLUMN", help="Pair rows by this. Default: the unique key.")
 @click.option("--ignore", multiple=True, metavar="COLUMN", help="Leave this column out. May be repeated.")
+@defer_option
 @json_option
 def command(key: str, rebuild: bool, by: Sequence[str], ignore: Sequence[str], as_json: bool) -> None:
     """Compare this branch's table with production's, or with a rebuild."""

@@ -39,7 +39,12 @@ class StepRecords:
         for name, group in by_engine(s for s in steps if isinstance(s, Check) or not s.external).items():
             engine = self._workspace.engine(name)
             named = {_name(step): step for step in group if step.id not in deferred}
-            bodies = engine.records.read(self._names.state_schema(name), named)
+            schema = self._names.state_schema(name)
+            if (bodies := read_if_permitted(engine, schema, named)) is None:
+                raise EngineError(
+                    f"Engine '{name}': permission denied for the tables in {schema}, which say what has been "
+                    "built. Let this login read them."
+                )
             found |= {named[each]: Record.decode(body) for each, body in bodies.items()}
             if theirs := [step for step in group if step.id in deferred and isinstance(step, Node)]:
                 records = production_records(engine, theirs) or {}

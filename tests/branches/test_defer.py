@@ -67,6 +67,7 @@ def test_the_commands_take_only_what_differs_and_what_follows(project, monkeypat
     assert (total(shop, "feat_reports"), total(shop)) == (30, 50)
     assert shop.workspace.engine("db").tables("feat_sales") == {"large_orders": "view"}
     assert as_json(shop, "sync", "--defer")["built"] == []
+    assert as_json(shop, "diff", "revenue", "--defer")["key"] == "db/reports/revenue"
     assert as_json(shop, "ci", "--defer")["built"] == changed
 
     # The view's code is the same without --defer, but it must now read the branch's table.
@@ -257,3 +258,4 @@ def test_a_login_that_cannot_read_productions_records_is_told_so(project, postgr
     shop.write({"pipelines.toml": settings.replace(f'user = "{postgres["user"]}"', f'user = "{role}"')})
     with pytest.raises(UsageError, match=r"may not read the tables in pipelines_state,"):
         command(shop, "plan")
+    assert "Let this login read them" in command(shop, "plan", "--env", "prod").output
