@@ -70,6 +70,17 @@ def test_a_late_row_changes_the_signal_of_its_own_window(open_database, engine_t
     assert (late.start, late.rows, same) == (before[0].start, 2, before[1])
 
 
+@pytest.mark.xdist_group("spark")
+def test_a_spark_session_that_only_lists_is_replaced_now_and_then(open_database, monkeypatch):
+    monkeypatch.setattr("pipelines.engines.adapter.internals.client._MOST_USES", 2)
+    client, handles = open_database("spark").engine.client, []
+    for _ in range(4):
+        with client.session():
+            client.schemas(None)
+            handles.append(client.adapter.connections.get_thread_connection().handle)
+    assert [handles.index(handle) for handle in handles] == [0, 0, 2, 2]
+
+
 def test_the_engine_works_while_a_dbt_project_keeps_its_turn_and_leaves_dbts_globals(open_database):
     from dbt.adapters.base.impl import DEFAULT_BASE_BEHAVIOR_FLAGS
     from dbt.adapters.factory import FACTORY

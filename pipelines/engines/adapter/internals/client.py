@@ -26,6 +26,7 @@ from pipelines.engines.adapter.traits import without_java_stack
 
 _IDLE_SECONDS = 300  # after which a server or a firewall may have dropped a connection
 _MOST_IDLE = 4
+_MOST_USES = 100  # of a Spark session, whose server keeps every statement's result until it ends
 _LISTING_TRIES = 6
 _QUOTED = {"database": True, "schema": True, "identifier": True}
 
@@ -35,6 +36,7 @@ class _Slot:
     """Takes the place of a thread's id as the key of one of the adapter's connections."""
 
     used_at: float = 0
+    uses: int = 0
     is_spent: bool = False  # it must not be used again
     may_be_cancelled: bool = False  # state and the catalog are left alone, so that a run can clean up
     has_failed: bool = False  # a statement has, even if the adapter then hid the error
@@ -89,6 +91,8 @@ class Client:
             yield slot
         finally:
             self._thread.slot, slot.used_at = outer, time.time()
+            slot.uses += 1
+            slot.is_spent |= self._traits.stale_sessions and slot.uses >= _MOST_USES
             with self._lock:
                 self._busy.remove(slot)
                 if is_kept := not (slot.is_spent or len(self._idle) >= self._most_idle):
