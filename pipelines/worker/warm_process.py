@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import count
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -36,6 +37,7 @@ from pipelines.workspace import LiveWorkspace, Workspace
 
 _JOBS_KEPT = 32
 _OBJECTS_PER_COLLECTION = 100_000  # more than a small run makes, so its garbage waits for its end
+_RUNS_PER_FULL_COLLECTION = 25  # Python starts none while runs stay under that threshold
 _IDLE_SECONDS = 5  # after these, it gives its connections back
 
 
@@ -80,12 +82,12 @@ def serve(pipe: Connection, config_file: Path, env: str | None) -> None:
         runner = _Runner(instance, live)
         runner.warm_up()
         pipe.send(None)
-        while True:
+        for done in count(1):
             if not pipe.poll(_IDLE_SECONDS):
                 live.loaded.close()
             outcome = runner.run(pipe.recv())
             pipe.send(replace(outcome, replace_process=has_abandoned_work()))
-            gc.collect(1)
+            gc.collect(1 if done % _RUNS_PER_FULL_COLLECTION else 2)
 
 
 class _Runner:
