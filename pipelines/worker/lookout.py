@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import NamedTuple
@@ -42,8 +43,9 @@ class Lookout(threading.Thread):
         self._streams: dict[str, _Stream] = {}
         self.turns = Turns(_LOOKS_AT_ONCE)
         self._budget = Budget(share=0.02, most=1)  # for the looks that find nothing
-        # Once several looks were in vain, a local file is swept first. That delays an event by some 5 ms.
-        self._unswept_budget = Budget(share=0.002, most=0.2)
+        # Once several looks at a stream in a local file were in vain, it is swept first. Each stream has its
+        # own budget, or every write of a busy one's runs would have a quiet one take the file from readers.
+        self._unswept_budgets: dict[str, Budget] = defaultdict(lambda: Budget(share=0.002, most=0.2))
         self._commits: Hashable = None
         self._hints: dict[str, Hint | None] = {}  # from the last sweep
         self._unseen: dict[str, None] = {}  # those that have had no look since a commit, oldest first
@@ -64,8 +66,8 @@ class Lookout(threading.Thread):
             return False
         return not _capabilities(stream.watch.workspace, self._engine).shared or bool(self._hints.get(key))
 
-    def note_look(self, seconds: float, *, found_work: bool) -> None:
-        for budget in (self._budget, self._unswept_budget):
+    def note_look(self, key: str, seconds: float, *, found_work: bool) -> None:
+        for budget in (self._budget, self._unswept_budgets[key]):
             if found_work:
                 budget.refill()
             else:
@@ -103,11 +105,8 @@ class Lookout(threading.Thread):
         if own is None or commits != self._commits:
             self._commits, self._committed_at, self._needs_sweep = commits, now, True
             self._unseen.update(dict.fromkeys(streams))
-        budget = self._budget if is_shared else self._unswept_budget
-        if len(streams) <= _FEW_STREAMS and self._unseen and not budget.is_spent:
-            self._wake(streams, list(self._unseen))
-            if not is_shared:  # the hints of an earlier sweep would hide a change that is undone
-                self._hints, self._needs_sweep = {}, False
+        if len(streams) <= _FEW_STREAMS:
+            self._wake_unswept(streams, is_shared=is_shared)
         has_statistics = any(hint and hint.activity for hint in self._hints.values())
         may_lag = has_statistics and now - self._committed_at < _STATISTICS_DELAY_SECONDS
         is_new = is_shared and not streams.keys() <= self._hints.keys()
@@ -120,6 +119,14 @@ class Lookout(threading.Thread):
             self._sweep(workspace, names, streams)
         if self._unseen and not (self._needs_sweep or self._budget.is_spent):
             self._wake(streams, list(self._unseen)[:_LOOKS_AT_ONCE])
+
+    def _wake_unswept(self, streams: dict[str, _Stream], *, is_shared: bool) -> None:
+        for key in list(self._unseen):
+            if not (self._budget if is_shared else self._unswept_budgets[key]).is_spent:
+                self._wake(streams, [key])
+                if not is_shared:  # the hint of an earlier sweep would hide a change that is undone
+                    self._hints.pop(key, None)
+                    self._needs_sweep &= bool(self._unseen)
 
     def _sweep(self, workspace: Workspace, names: Names, streams: dict[str, _Stream]) -> None:
         clock = work_clock(workspace, self._engine)

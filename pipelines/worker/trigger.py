@@ -83,7 +83,7 @@ class StreamTrigger(threading.Thread):
             clock = work_clock(watch.workspace, watch.engine)
             started = clock()
             decision = self._decide(watch)
-        self._lookout.note_look(clock() - started, found_work=bool(decision.request))
+        self._lookout.note_look(self._key, clock() - started, found_work=bool(decision.request))
         return decision
 
     def _wait_for_a_change(self, watch: StreamWatch, look_seconds: float) -> float:

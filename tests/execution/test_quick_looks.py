@@ -336,6 +336,32 @@ def test_among_many_streams_a_write_that_no_hint_shows_starts_the_wait_for_an_ex
 
 
 @pytest.mark.parametrize("engine_type", ["duckdb"])
+def test_a_quiet_stream_beside_a_busy_one_is_woken_by_its_own_rows_alone(large, monkeypatch):
+    large.sql("create table raw.quiet as select 1 as id")
+    large.wire('[streams."db/raw/quiet"]\n' + transfer("orders", STREAM))
+    lookout, woken = Lookout("db"), {key: threading.Event() for key in large.watches}
+    quiet, sweeps, real = woken["db/raw/quiet"], [], lookout._sweep
+    monkeypatch.setattr(lookout, "_sweep", lambda *given: (real(*given), sweeps.append(1)))
+    for key, watch in large.watches.items():
+        lookout.add(watch, lambda: True, woken[key])
+    lookout.note_look("db/raw/quiet", 1, found_work=False)
+    lookout.start()
+    try:
+        eventually(lambda: sweeps)
+        for each in (sweeps, *woken.values()):
+            each.clear()
+        lookout.note_look(STREAM, 0.01, found_work=True)
+        large.insert(100)
+        eventually(lambda: sweeps and woken[STREAM].is_set())
+        assert not quiet.is_set()
+        large.sql("insert into raw.quiet values (2)")
+        eventually(quiet.is_set)
+    finally:
+        lookout.stopped.set()
+        lookout.join()
+
+
+@pytest.mark.parametrize("engine_type", ["duckdb"])
 def test_a_write_to_another_table_puts_off_the_scan_and_one_to_the_stream_does_not(large, monkeypatch):
     large.wire(transfer("orders", STREAM))
     watch, scans, real = large.watches[STREAM], [], pacing.ExactLooks.scanning
