@@ -18,6 +18,8 @@ from pipelines.workspace import Workspace
 _POLL_SECONDS = 0.1
 _SLOWEST_SWEEP_SECONDS = 0.5
 _SWEEP_SHARE = 0.03
+_BUSY_SWEEP_SHARE = 0.1  # of a local file, for some seconds after a look has found work
+_BUSY_SECONDS = 2
 _STATISTICS_DELAY_SECONDS = 12
 _BRANCH_SECONDS = 1
 _FEW_STREAMS = 3  # these are quicker to look at one by one than to sweep first
@@ -50,7 +52,7 @@ class Lookout(threading.Thread):
         self._hints: dict[str, Hint | None] = {}  # from the last sweep
         self._unseen: dict[str, None] = {}  # those that have had no look since a commit, oldest first
         self._needs_sweep = False
-        self._committed_at = self._settled_at = self._sweep_at = self._names_at = 0.0
+        self._committed_at = self._settled_at = self._sweep_at = self._names_at = self._busy_until = 0.0
         self._names: Names | None = None
 
     # For triggers
@@ -67,6 +69,8 @@ class Lookout(threading.Thread):
         return not _capabilities(stream.watch.workspace, self._engine).shared or bool(self._hints.get(key))
 
     def note_look(self, key: str, seconds: float, *, found_work: bool) -> None:
+        if found_work:
+            self._busy_until = time.monotonic() + _BUSY_SECONDS
         for budget in (self._budget, self._unswept_budgets[key]):
             if found_work:
                 budget.refill()
@@ -143,7 +147,9 @@ class Lookout(threading.Thread):
             # A large table's watch paces its own scans, once it has heard of a commit.
             if hint and (hint.sees_every_row or hint.is_large) and not streams[key].watch.awaits_a_commit:
                 self._unseen.pop(key, None)
-        self._sweep_at = time.monotonic() + min((clock() - started) / _SWEEP_SHARE, _SLOWEST_SWEEP_SECONDS)
+        is_busy = time.monotonic() < self._busy_until and not _capabilities(workspace, self._engine).shared
+        share = _BUSY_SWEEP_SHARE if is_busy else _SWEEP_SHARE
+        self._sweep_at = time.monotonic() + min((clock() - started) / share, _SLOWEST_SWEEP_SECONDS)
 
     def _current_names(self, workspace: Workspace, streams: dict[str, _Stream]) -> Names:
         """Wakes every trigger if the git branch has changed."""
