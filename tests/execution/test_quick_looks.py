@@ -49,6 +49,20 @@ def own_server(engine_type, folder):
         cluster.stop()
 
 
+@contextmanager
+def running(lookout, watches):
+    """Yields the event that wakes each stream."""
+    woken = {key: threading.Event() for key in watches}
+    for key, watch in watches.items():
+        lookout.add(watch, lambda: True, woken[key])
+    lookout.start()
+    try:
+        yield woken
+    finally:
+        lookout.stopped.set()
+        lookout.join()
+
+
 def count_ways_of_reading(monkeypatch):
     used, real = Counter(), dict(vars(Reader))
     for name in ("known_changes", "written_since_bookmark"):
@@ -321,32 +335,23 @@ def test_among_many_streams_a_write_that_no_hint_shows_starts_the_wait_for_an_ex
     for name in "abc":
         large.sql(f"create table raw.{name} as select * from raw.orders")
     large.wire("".join(f'[streams."db/raw/{name}"]\n' for name in "abc") + transfer("orders", STREAM))
-    lookout, woken = Lookout("db"), {key: threading.Event() for key in large.watches}
-    for key, watch in large.watches.items():
-        lookout.add(watch, lambda: True, woken[key])
-    lookout.start()
-    try:
+    with running(Lookout("db"), large.watches) as woken:
         eventually(woken[STREAM].is_set)
         woken[STREAM].clear()
         large.sql("update raw.orders set amount = 0 where id = 3")
         eventually(woken[STREAM].is_set)
-    finally:
-        lookout.stopped.set()
-        lookout.join()
 
 
 @pytest.mark.parametrize("engine_type", ["duckdb"])
 def test_a_quiet_stream_beside_a_busy_one_is_woken_by_its_own_rows_alone(large, monkeypatch):
     large.sql("create table raw.quiet as select 1 as id")
     large.wire('[streams."db/raw/quiet"]\n' + transfer("orders", STREAM))
-    lookout, woken = Lookout("db"), {key: threading.Event() for key in large.watches}
-    quiet, sweeps, real = woken["db/raw/quiet"], [], lookout._sweep
+    lookout = Lookout("db")
+    sweeps, real = [], lookout._sweep
     monkeypatch.setattr(lookout, "_sweep", lambda *given: (real(*given), sweeps.append(1)))
-    for key, watch in large.watches.items():
-        lookout.add(watch, lambda: True, woken[key])
     lookout.note_look("db/raw/quiet", 1, found_work=False)
-    lookout.start()
-    try:
+    with running(lookout, large.watches) as woken:
+        quiet = woken["db/raw/quiet"]
         eventually(lambda: sweeps)
         for each in (sweeps, *woken.values()):
             each.clear()
@@ -356,9 +361,6 @@ def test_a_quiet_stream_beside_a_busy_one_is_woken_by_its_own_rows_alone(large, 
         assert not quiet.is_set()
         large.sql("insert into raw.quiet values (2)")
         eventually(quiet.is_set)
-    finally:
-        lookout.stopped.set()
-        lookout.join()
 
 
 @pytest.mark.parametrize("engine_type", ["duckdb"])
